@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench setup
+
+demo: $(VENV)/.lab
+	$(BIN)/simeon demo
+
+test: setup
+	$(BIN)/pytest --quiet --numprocesses 2
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python benchmarks/aggregate.py
+
+setup: $(VENV)/.dev
+
+$(VENV)/.lab: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable '.[lab]'
+	touch $@
+
+# The peers pin old releases of torch and NumPy that their rules do not need.
+$(VENV)/.dev: $(VENV)/.lab
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps byzfl byzpy
+	touch $@

@@ -1,0 +1,157 @@
+"""The CPU back end: models as rows of floats, read where they lie."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from simeon.kernels import blocks, loops
+from simeon.kernels.networks import selection_network
+from simeon.kernels.simd import kernel, pointer
+from simeon.kernels.threads import share
+from simeon.types import Array
+
+_CODES = {
+    np.dtype(np.float16): blocks.FLOAT16,
+    np.dtype(ml_dtypes.bfloat16): blocks.BFLOAT16,
+    np.dtype(np.float32): blocks.FLOAT32,
+    np.dtype(np.float64): blocks.FLOAT64,
+}
+_VALUES_A_JOB = 1 << 20  # less is not worth waking a thread for
+_MAX_JOBS = 32
+_BLOCK_BYTES = 400_000  # all the rows of a block, to sit in the second-level cache
+
+
+class UnsoundRowsError(Exception):
+    """A pass met a value that is NaN, infinite or past the limit, in these rows."""
+
+    def __init__(self, rows: list[int]) -> None:
+        self.rows = rows
+
+
+@kernel
+def _follow(objects: Array, header: int) -> None:
+    """Replace each array's id by the address of its data.
+
+    NumPy's C ABI keeps that pointer first after the object header. Asking `.ctypes` for each of a
+    deep network's tensors would take as long as the arithmetic.
+    """
+    for i in range(len(objects)):
+        objects[i] = pointer(objects[i] + header, np.intp)[0]
+
+
+def _table(rows: Sequence[Sequence[Array]], offsets: Array) -> tuple[Array, Array, Array]:
+    """Locate every tensor, and add a last row that reads as zeros."""
+    tensors = [tensor for row in rows for tensor in row]
+    blank = [0] * (len(offsets) - 1)
+    addresses = np.array([*map(id, tensors), *blank], np.intp)
+    _follow(addresses[: len(tensors)], object.__basicsize__)
+    codes = np.array([_CODES[tensor.dtype] for tensor in tensors] + blank, np.uint8)
+    return addresses.reshape(-1, len(blank)), codes.reshape(-1, len(blank)), offsets
+
+
+def _scratch(height: int, width: int, dtype: np.dtype[Any]) -> Array:
+    """Zeros that start on a cache line."""
+    size = height * width * dtype.itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    skip = -raw.ctypes.data % 64
+    return raw[skip : skip + size].view(dtype).reshape(height, width)
+
+
+class Rows:
+    """Equally long rows, each a list of C-contiguous float tensors. Row `zero` is all zeros.
+
+    Every pass subtracts a `centre` row as it reads, so whole models that differ in their last few
+    digits lose nothing to float32 arithmetic. Results do not depend on the number of threads.
+    """
+
+    def __init__(self, rows: Sequence[Sequence[Array]], precision: np.dtype[Any]) -> None:
+        self._rows = rows  # the table holds bare addresses, so keep their owners alive
+        self._offsets = np.array([0, *accumulate(tensor.size for tensor in rows[0])])
+        self._table = _table(rows, self._offsets)
+        self.precision = precision
+        self.width = int(self._offsets[-1])
+        self.zero = len(rows)
+
+    def gram(self, rows: Array, centre: int, columns: range | None = None) -> Array:
+        """The float64 inner products of `rows`, each less the centre."""
+        columns = columns or range(self.width)
+        n, side = len(rows), len(rows) + -len(rows) % 4
+        # A job has its own sums, which must stay small beside the input.
+        jobs = min(_jobs(n, len(columns)), max(2, len(columns) // (64 * n)))
+        parts = np.zeros((jobs, side, side))
+        self._run(loops.gram, rows, centre, side, columns, range(jobs), lambda job: (parts[job],))
+        upper: Array = parts.sum(0)[:n, :n]
+        whole: Array = upper + upper.T
+        whole.flat[:: n + 1] = upper.diagonal()
+        return whole
+
+    def weighted_sum(self, rows: Array, centre: int, weights: Array, out: Sequence[Array]) -> None:
+        """Write centre + Σ weight·(row − centre) into the tensors `out`."""
+        weights = weights.astype(self.precision)
+        used = (weights != 0) & (rows != centre)
+        if not used.any():  # the loop wants a term, and this one is exactly zero
+            rows, weights, used = np.array([centre]), np.ones(1, self.precision), np.ones(1, bool)
+        self._write(loops.weighted_sum, rows[used], centre, 1, (weights[used],), out)
+
+    def order_statistic(
+        self, rows: Array, centre: int, mixing: Array | None, keep: int, nearest: bool, out: Sequence[Array]
+    ) -> None:
+        """Write the mean of `keep` of each column's values: the middle ones, or those `nearest` the median.
+
+        The columns are those of `rows`, or of centre + mixing @ (rows − centre).
+        """
+        count = len(rows if mixing is None else mixing)
+        padded = np.zeros((0 if mixing is None else count + -count % 4, len(rows)), self.precision)
+        if mixing is not None:
+            padded[:count] = mixing
+        network = selection_network(count, count if nearest else keep)
+        settings = padded, network, (count, keep, int(nearest))
+        self._write(loops.order_statistic, rows, centre, len(rows) + len(padded) + 3, settings, out)
+
+    def _write(
+        self,
+        loop: Any,
+        rows: Array,
+        centre: int,
+        height: int,
+        settings: tuple[Any, ...],
+        out: Sequence[Array],
+    ) -> None:
+        extra = (*settings, _table([out], self._offsets))
+        # Last job first: the end of the data is still in cache from the Gram pass.
+        jobs = range(_jobs(len(rows), self.width))[::-1]
+        self._run(loop, rows, centre, height, range(self.width), jobs, lambda _: extra)
+
+    def _run(
+        self,
+        loop: Any,
+        rows: Array,
+        centre: int,
+        height: int,
+        columns: range,
+        jobs: range,
+        extra: Callable[[int], tuple[Any, ...]],
+    ) -> None:
+        fits = _BLOCK_BYTES // (height * self.precision.itemsize)
+        block = min(max(fits, 512), 2048, len(columns) // 32 + 256) // loops.STRIP * loops.STRIP
+        count = -(-len(columns) // block)
+        edges = [count * job // len(jobs) * block for job in range(len(jobs) + 1)]
+        fine = np.ones(self.zero + 1, bool)
+
+        def worker(numbers: Iterator[int]) -> None:
+            work = _scratch(loops.RESERVED + height, block + loops.PAD, self.precision)
+            for job in map(jobs.__getitem__, numbers):
+                part = columns[edges[job] : edges[job + 1]]
+                loop(part.start, part.stop, work, self._table, fine, rows, centre, *extra(job))
+
+        share(worker, len(jobs))
+        if not fine.all():
+            raise UnsoundRowsError(np.flatnonzero(~fine).tolist())
+
+
+def _jobs(height: int, width: int) -> int:
+    """How many pieces to cut a pass into. Work grows faster than the height, hence the factor."""
+    return max(1, min(_MAX_JOBS, width * height * (1 + height // 32) // _VALUES_A_JOB))

@@ -1,0 +1,41 @@
+"""Run kernels on several threads.
+
+Numba's own threading layers each fail either after a fork or under concurrent callers. The
+kernels release the GIL instead, and run on an ordinary pool.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+
+def thread_count() -> int:
+    """`OMP_NUM_THREADS`, as NumPy and PyTorch obey it, or else the cores that we may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="simeon")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
+
+
+def share(worker: Callable[[Iterator[int]], None], jobs: int) -> None:
+    """Run `worker` here and on spare threads. All draw job numbers from one iterator."""
+    numbers = iter(range(jobs))
+    spare = min(thread_count(), jobs) - 1 if jobs > 1 else 0
+    futures = [_pool().submit(worker, numbers) for _ in range(spare)]
+    try:
+        worker(numbers)
+    finally:
+        list(numbers)  # after Ctrl-C, leave the others nothing to start
+        for future in futures:
+            if not future.cancel():
+                future.result()

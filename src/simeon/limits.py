@@ -1,0 +1,12 @@
+"""The stated limits. Input past one is refused before any work is done on it."""
+
+MAX_CLIENTS = 5_000  # in one round
+MAX_TENSORS = 100_000  # in one model
+MAX_VALUES = 2**35  # in one model
+MAX_MAGNITUDE = 1e15  # of one value: a block's squares must add up within float32
+MAX_EXAMPLES_RATIO = 10_000  # of a reported example count to the median count
+MAX_REMEMBERED = 2_000  # clients in an aggregator's memory, unless one round has more
+MAX_SETTINGS_BYTES = 2**20  # of an experiment or sweep file
+MAX_POPULATION = 100_000  # clients of one kind in an experiment
+MAX_ROUNDS = 1_000_000
+MAX_CELLS = 100_000  # in a sweep
