@@ -1,0 +1,153 @@
+"""A model's names, shapes and dtypes, and the check of a reply against them."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from simeon.errors import ModelError
+from simeon.limits import MAX_MAGNITUDE, MAX_VALUES
+from simeon.models.tensors import FLOATS, Tensors, is_torch, label
+from simeon.types import Array, Model
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    if dtype in FLOATS:
+        return "floats"
+    return {"i": "integers", "u": "integers", "b": "booleans"}.get(dtype.kind, f"{dtype!s:.40} values")
+
+
+def _signature(model: Tensors) -> tuple[tuple[Any, ...], ...]:
+    arrays = model.arrays
+    return model.names, tuple([a.shape for a in arrays]), tuple([a.dtype for a in arrays])
+
+
+class Layout:
+    """What every reply must look like.
+
+    Tensors are held in a fixed order, floats first and then by name, so that nothing depends on
+    the order of anyone's keys. Only the floats count in distances.
+    """
+
+    def __init__(self, template: Tensors) -> None:
+        self.template = template
+        self._signature = names, shapes, dtypes = _signature(template)
+        self._order = sorted(range(len(names)), key=lambda i: (dtypes[i] not in FLOATS, str(names[i])))
+        self.names, self.shapes, self.dtypes = ([part[i] for i in self._order] for part in self._signature)
+        self.floats = sum(dtype in FLOATS for dtype in dtypes)
+        self.dimension = sum(map(math.prod, self.shapes[: self.floats]))
+        self.precision = np.dtype(np.float64 if np.dtype(np.float64) in set(dtypes) else np.float32)
+        for name, dtype in zip(self.names[self.floats :], self.dtypes[self.floats :], strict=True):
+            if dtype.kind not in "iub":
+                raise ModelError(f"{label(name)} holds {_kind(dtype)}, which cannot be aggregated")
+        if not self.dimension:
+            raise ModelError("it has no floating-point values")
+        if (size := sum(map(math.prod, shapes))) > MAX_VALUES:
+            raise ModelError(f"it has {size:,} values; the limit is {MAX_VALUES:,}")
+
+    @classmethod
+    def of(cls, model: Model) -> "Layout":
+        return cls(Tensors.of(model))
+
+    @classmethod
+    def commonest(cls, models: Iterable[Tensors]) -> "Layout":
+        """The layout that most of the models share. The first reply may be the bad one."""
+        groups: dict[Hashable, list[Tensors]] = {}
+        for model in models:
+            groups.setdefault(_signature(model), []).append(model)
+        alike = list(groups.values())
+        if len(alike) > 1:
+            # Key order and precision may differ among good replies.
+            outlines = [
+                frozenset((n, a.shape, _kind(a.dtype)) for n, a in zip(m.names, m.arrays, strict=True))
+                for m, *_ in alike
+            ]
+            votes: Counter[Hashable] = Counter()
+            for outline, group in zip(outlines, alike, strict=True):
+                votes[outline] += len(group)
+            (winner, most), *others = votes.most_common(2)
+            if others and others[0][1] == most:
+                raise ModelError("as many have one layout as another; give the base model to settle it")
+            alike = [group for outline, group in zip(outlines, alike, strict=True) if outline == winner]
+        group = max(alike, key=lambda group: (len(group), sum(a.itemsize for a in group[0].arrays)))
+        forms = [_form(model.source) for model in group]
+        return cls(group[forms.index(Counter(forms).most_common(1)[0][0])])
+
+    def arrange(self, model: Tensors) -> list[Array]:
+        """The model's tensors in this layout's order, contiguous; or a ModelError that says what differs."""
+        if _signature(model) == self._signature:
+            arrays = [model.arrays[i] for i in self._order]
+        else:
+            arrays = self._match(dict(zip(model.names, model.arrays, strict=True)))
+        return [a if a.flags.c_contiguous else np.ascontiguousarray(a) for a in arrays]
+
+    def _match(self, found: dict[Hashable, Array]) -> list[Array]:
+        if (None in found) != (self.names == [None]):
+            forms = "a single array", "a collection of tensors"
+            raise ModelError(f"it is {forms[None not in found]}, but the model is {forms[None in found]}")
+        if missing := [name for name in self.names if name not in found]:
+            raise ModelError(f"{_some(missing)} missing")
+        if len(found) > len(self.names):
+            known = set(self.names)
+            raise ModelError(f"{_some([name for name in found if name not in known])} not in the model")
+        for name, shape, dtype in zip(self.names, self.shapes, self.dtypes, strict=True):
+            array = found[name]
+            if array.shape != shape:
+                raise ModelError(f"{label(name)} has shape {array.shape}, not {shape}")
+            if array.dtype == dtype:
+                continue
+            if _kind(array.dtype) != _kind(dtype):
+                raise ModelError(f"{label(name)} holds {_kind(array.dtype)}, not {_kind(dtype)}")
+            if array.size and (dtype == np.float16 or dtype not in FLOATS):
+                bounds = np.finfo(dtype) if dtype == np.float16 else np.iinfo(dtype)
+                if array.min().item() < int(bounds.min) or array.max().item() > int(bounds.max):
+                    raise ModelError(f"{label(name)} has values that do not fit in {dtype}")
+            if dtype not in FLOATS:
+                found[name] = array.astype(dtype)
+        return [found[name] for name in self.names]
+
+    def fault(self, arrays: Sequence[Array]) -> str:
+        """What is wrong with the values of a model that a kernel has flagged."""
+        for name, array in zip(self.names[: self.floats], arrays, strict=False):
+            with np.errstate(invalid="ignore"):
+                peak = abs(np.array([array.min(initial=0), array.max(initial=0)], np.float64)).max()
+            if not math.isfinite(peak):
+                return f"{label(name)} holds {'NaN' if math.isnan(peak) else 'an infinity'}"
+            if peak > MAX_MAGNITUDE:
+                return f"{label(name)} holds a value of size {peak:.3g}; the limit is {MAX_MAGNITUDE:.0e}"
+        return "its values changed while they were being read"
+
+    def empty(self) -> list[Array]:
+        """Room for a model's float tensors."""
+        return [np.empty(self.shapes[i], self.dtypes[i]) for i in range(self.floats)]
+
+    def flatten(self, model: Mapping[Any, Array], out: Array | None = None) -> Array:
+        """A copy of a state dict's float values, as one vector."""
+        out = np.empty(self.dimension, self.precision) if out is None else out
+        return np.concatenate([model[name].ravel() for name in self.names[: self.floats]], out=out)
+
+    def split(self, vector: Array) -> list[Array]:
+        """A flat vector as views shaped like the float tensors."""
+        views, start = [], 0
+        for shape in self.shapes[: self.floats]:
+            views.append(vector[start : (start := start + math.prod(shape))].reshape(shape))
+        return views
+
+    def build(self, arrays: Sequence[Array]) -> Model:
+        """Tensors in this layout's order, as a model like the template."""
+        return self.template.like(dict(zip(self.names, arrays, strict=True)))
+
+
+def _form(model: Model) -> tuple[type, Any]:
+    """A model's container, library and device, going by its first tensor."""
+    parts = (
+        model.values() if isinstance(model, dict) else model if isinstance(model, list | tuple) else [model]
+    )
+    first = next(iter(parts), None)
+    return type(model), first.device if first is not None and is_torch(first) else None
+
+
+def _some(names: Sequence[Hashable]) -> str:
+    return f"{label(names[0])} is" if len(names) == 1 else f"{label(names[0])} and {len(names) - 1} more are"

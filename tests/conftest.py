@@ -1,0 +1,38 @@
+import os
+
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # tests run side by side, and spinning threads would starve them
+
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from simeon.cli import main
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(20)
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Run `simeon ...` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["simeon", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return Finished(end.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,49 @@
+"""What several test files share."""
+
+import subprocess
+import sys
+
+import numpy as np
+
+from simeon.rules.names import RULES
+
+EVERY_RULE = [*RULES, "nnm+geometric-median", "arc+nnm+trimmed-mean", "nnm+bulyan", "arc+centered-clipping"]
+ROBUST_RULES = [rule for rule in EVERY_RULE if rule != "mean"]
+
+
+def federation(seed, n=11, d=300, dtype=np.float64):
+    """Updates that share a direction, with unequal noise."""
+    random = np.random.default_rng(seed)
+    noise = random.normal(size=(n, d)) * random.uniform(0.7, 1.3, (n, 1))
+    return (random.normal(size=d) + noise).astype(dtype)
+
+
+def state_dicts(seed, n=9):
+    """Models with what real ones have: a counter, a mask, a 0-d float and a running variance."""
+    random = np.random.default_rng(seed)
+    return {
+        f"site-{i}": {
+            "weight": random.normal(size=(6, 8)).astype(np.float32),
+            "bias": random.normal(size=6).astype(np.float32),
+            "temperature": np.array(random.normal(), np.float32),
+            "norm.running_var": random.uniform(1, 2, 6).astype(np.float32),
+            "norm.num_batches_tracked": np.array(7),
+            "mask": np.array([True, False, True]),
+        }
+        for i in range(n)
+    }
+
+
+def assert_same_model(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_array_equal(actual[name], expected[name], strict=True, err_msg=name)
+
+
+def python(code, **options):
+    """Run code in a fresh interpreter, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=120, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
