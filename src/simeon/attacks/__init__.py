@@ -1,0 +1,50 @@
+"""What malicious clients do. Each attack works in an experiment file and on plain arrays.
+
+>>> import numpy as np
+>>> honest, own = np.array([[1.0, 2.0], [3.0, 4.0]]), np.zeros((1, 2))
+>>> IPM(epsilon=2.0).craft(View(honest, own))
+array([[-4., -6.]])
+"""
+
+from simeon.attacks.backdoor import Backdoor
+from simeon.attacks.base import Attack, View
+from simeon.attacks.omniscient import ALIE, IPM, Fang, MinMax, MinSum, PoisonedFL
+from simeon.attacks.search import Search
+from simeon.attacks.simple import Collusion, Echo, LabelFlip, Mimic, Noise, SignFlip
+
+AnyAttack = (
+    Noise
+    | Collusion
+    | SignFlip
+    | LabelFlip
+    | Echo
+    | Mimic
+    | Backdoor
+    | ALIE
+    | IPM
+    | MinMax
+    | MinSum
+    | Fang
+    | PoisonedFL
+    | Search
+)
+
+__all__ = [
+    "ALIE",
+    "IPM",
+    "AnyAttack",
+    "Attack",
+    "Backdoor",
+    "Collusion",
+    "Echo",
+    "Fang",
+    "LabelFlip",
+    "Mimic",
+    "MinMax",
+    "MinSum",
+    "Noise",
+    "PoisonedFL",
+    "Search",
+    "SignFlip",
+    "View",
+]

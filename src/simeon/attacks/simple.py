@@ -1,0 +1,76 @@
+"""Attacks that need no knowledge of the defence."""
+
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from simeon.attacks.base import Attack, View
+from simeon.types import Array
+
+
+class Noise(Attack):
+    """Train honestly, then add Gaussian noise to every weight (the Simeon paper, section 5)."""
+
+    name: Literal["noise"] = "noise"
+    sigma: NonNegativeFloat = 1.0
+
+    def craft(self, view: View) -> Array:
+        return view.own + self.sigma * view.noise()
+
+
+class Collusion(Attack):
+    """Train honestly, then all add the same agreed noise to the same agreed weights (section 6)."""
+
+    name: Literal["collusion"] = "collusion"
+    weights: PositiveInt = 100
+    sigma: NonNegativeFloat = 1.0
+
+    def craft(self, view: View) -> Array:
+        agreed, sent = view.agreed(), view.own.copy()
+        chosen = agreed.choice(sent.shape[1], min(self.weights, sent.shape[1]), replace=False)
+        sent[:, chosen] += agreed.normal(0, self.sigma, len(chosen))
+        return sent
+
+
+class SignFlip(Attack):
+    """Send the opposite of one's own update, times `scale`."""
+
+    name: Literal["sign-flip"] = "sign-flip"
+    scale: PositiveFloat = 1.0
+
+    def craft(self, view: View) -> Array:
+        return -self.scale * view.own
+
+
+class LabelFlip(Attack):
+    """Train with the labels in reverse order: of ten classes, 0 becomes 9."""
+
+    name: Literal["label-flip"] = "label-flip"
+
+    def tamper(self, inputs: Any, labels: Any, classes: int, brightest: float) -> None:
+        labels[...] = classes - 1 - labels
+
+
+class Echo(Attack):
+    """Return the global model unchanged."""
+
+    name: Literal["echo"] = "echo"
+
+    def craft(self, view: View) -> Array:
+        return np.zeros_like(view.own)
+
+
+class Mimic(Attack):
+    """All copy one honest client, to give its data too much weight (Karimireddy et al., 2022).
+
+    It is the one furthest out along the honest updates' main direction in the first round.
+    """
+
+    name: Literal["mimic"] = "mimic"
+
+    def craft(self, view: View) -> Array:
+        if "victim" not in view.memory:
+            _, directions = np.linalg.eigh(view.centred @ view.centred.T)
+            view.memory["victim"] = np.array(abs(directions[:, -1]).argmax())
+        return view.all_send(view.honest[view.memory["victim"] % len(view.honest)])
