@@ -1,0 +1,32 @@
+"""The `simeon` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import simeon
+from simeon.cli import aggregate, lab
+from simeon.cli.terminal import errors, plain
+from simeon.errors import SimeonError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (lab.demo, aggregate.aggregate, lab.run, lab.sweep, lab.report, lab.example):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Federated learning that stays right when participants lie."""
+    if version:
+        print(simeon.__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        app()
+    except SimeonError as error:
+        for line in f"error: {error}".split("\n"):
+            errors.print(plain(line))
+        sys.exit(1)

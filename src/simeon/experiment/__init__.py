@@ -1,0 +1,1 @@
+"""Experiment and sweep files: their schema, and reading them. Nothing here needs torch."""

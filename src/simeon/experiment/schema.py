@@ -1,0 +1,158 @@
+"""What an experiment file may say. docs/experiments.md explains each key."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from simeon.attacks import AnyAttack
+from simeon.federation.server import Server
+from simeon.limits import MAX_CLIENTS, MAX_POPULATION, MAX_ROUNDS
+from simeon.rules.base import Rule
+from simeon.rules.names import resolve, title
+from simeon.settings import Settings
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=0, le=MAX_POPULATION)]
+
+
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+class RuleChoice(Settings):
+    """A rule's name, or a table of its name and settings."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+    f: NonNegativeInt | None = None
+    label: str | None = None
+
+    @property
+    def shown(self) -> str:
+        settings = ({} if self.f is None else {"f": self.f}) | (self.model_extra or {})
+        return self.label or " ".join([self.name, *(f"{key}={value}" for key, value in settings.items())])
+
+    def build(self, attackers: int) -> Rule:
+        """A rule that must be told f is told the truth, unless the file says otherwise."""
+        return resolve(self.name, attackers if self.f is None else self.f, self.model_extra)
+
+
+Rules = Annotated[
+    list[Annotated[RuleChoice, BeforeValidator(_named)]], BeforeValidator(_listed), Field(min_length=1)
+]
+AttackChoice = Annotated[AnyAttack, Field(discriminator="name"), BeforeValidator(_named)]
+
+
+class Data(Settings):
+    name: Literal["digits", "fashion-mnist", "images", "npz", "factory"] = "digits"
+    path: str | None = None
+    partition: Literal["iid", "dirichlet", "sorted"] = "iid"
+    alpha: PositiveFloat = 0.5
+    shards: PositiveInt = 2
+    size_spread: float = Field(1.0, ge=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path is None and self.name in ("images", "npz", "factory"):
+            raise ValueError(f"{self.name} data needs a path")
+        if self.path is not None and self.name == "digits":
+            raise ValueError('a path needs a name that says what it is: "npz", "images" or "factory"')
+        return self
+
+
+class Network(Settings):
+    hidden: list[Annotated[int, Field(gt=0, le=65_536)]] = Field([32], max_length=64)
+    factory: str | None = None
+
+
+class Training(Settings):
+    steps: Annotated[int, Field(gt=0, le=1_000_000)] | None = None
+    epochs: int = Field(1, gt=0, le=1_000)
+    batch_size: int = Field(32, gt=0, le=1_000_000)
+    learning_rate: PositiveFloat = 0.1
+    momentum: Fraction = 0.0
+
+
+class Clients(Settings):
+    count: Annotated[Count, Field(ge=2)] = 20
+    per_round: Annotated[int, Field(ge=2, le=MAX_CLIENTS)] | None = None
+    dropout: Fraction = 0.0
+    momentum: Fraction = 0.0
+    late: Count = 0
+    join: PositiveInt = 1
+    noise: NonNegativeFloat = 0.0
+    noisier: Count = 0
+    noise_factor: PositiveFloat = 3.0
+    declare_sizes: bool = False
+
+
+class Attackers(Settings):
+    count: Count = 0
+    sybils: Count = 0
+    join: PositiveInt = 1
+    start: PositiveInt = 1
+    stop: PositiveInt | None = None
+    rename_every: PositiveInt | None = None
+    absent: bool = False
+
+
+class Experiment(Settings):
+    seed: NonNegativeInt = 0
+    rounds: int = Field(40, gt=0, le=MAX_ROUNDS)
+    evaluate_every: PositiveInt = 1
+    rules: Rules = [RuleChoice(name="simeon")]
+    data: Data = Data()
+    model: Network = Network()
+    training: Training = Training()
+    server: Server = Server()
+    clients: Clients = Clients()
+    attackers: Attackers = Attackers()
+    attack: AttackChoice | None = None
+
+    @property
+    def population(self) -> int:
+        """Everyone who ever takes part."""
+        return self.clients.count + self.clients.late + self.attackers.sybils
+
+    @property
+    def f(self) -> int:
+        """How many of the founding attackers a round has, on average and rounded up."""
+        sampled = min(1, (self.clients.per_round or math.inf) / self.clients.count)
+        return 0 if self.attackers.absent else math.ceil(self.attackers.count * sampled - 1e-9)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        clients, attackers = self.clients, self.attackers
+        if attackers.count >= clients.count:
+            raise ValueError(f"attackers.count must leave one of the {clients.count} clients honest")
+        if clients.noisier > clients.count - attackers.count or (clients.noisier and not clients.noise):
+            raise ValueError("clients.noisier needs clients.noise above zero, and that many honest clients")
+        if self.attack is None and attackers.count + attackers.sybils and not attackers.absent:
+            raise ValueError("there are attackers, but no [attack] says what they do")
+        if self.attack is not None and "count" not in attackers.model_fields_set and not attackers.sybils:
+            raise ValueError("there is an [attack], but no attackers.count says how many make it")
+        if attackers.stop is not None and attackers.stop <= attackers.start:
+            raise ValueError("attackers.stop must come after attackers.start")
+        if (clients.per_round or self.population) > MAX_CLIENTS:
+            raise ValueError(f"a round may have at most {MAX_CLIENTS:,} clients: set clients.per_round")
+        if len({choice.shown for choice in self.rules}) < len(self.rules):
+            raise ValueError("a rule is listed twice")
+        cohort = min(clients.per_round or math.inf, clients.count - attackers.absent * attackers.count)
+        for rule in (choice.build(self.f) for choice in self.rules):
+            if rule.quorum > cohort:
+                raise ValueError(f"{title(rule)} needs {rule.quorum} clients a round, and there are {cohort}")
+        return self

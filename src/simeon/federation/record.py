@@ -1,0 +1,76 @@
+"""A run's record: JSON lines, a header and then one line a round."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from simeon.errors import FileError
+from simeon.storage import Format, write_text
+
+RECORD = Format("run record", 1)
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    weights: dict[str, float] | None = None
+    rejected: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    alarm: str | None = None
+    iterations: int | None = None
+    skipped: str | None = None
+    """Why the model stayed as it was, if it did."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    attackers: list[str] = field(default_factory=list)
+    """Who really attacked, which only a simulation knows."""
+
+    def line(self) -> str:
+        return json.dumps(asdict(self)) + "\n"
+
+
+@dataclass
+class Record:
+    header: dict[str, Any]
+    rounds: list[Round] = field(default_factory=list)
+
+    def curve(self, metric: str) -> dict[int, float]:
+        return {r.number: r.metrics[metric] for r in self.rounds if metric in r.metrics}
+
+    def final(self, metric: str) -> float | None:
+        return next(reversed(self.curve(metric).values()), None)
+
+    def attackers_share(self) -> float | None:
+        """The attackers' total weight, averaged over the rounds in which they attacked."""
+        totals = [
+            sum(r.weights.get(client, 0) for client in r.attackers)
+            for r in self.rounds
+            if r.attackers and r.weights
+        ]
+        return sum(totals) / len(totals) if totals else None
+
+    def write(self, path: Path) -> None:
+        write_text(
+            path, json.dumps(RECORD.stamp(self.header)) + "\n" + "".join(r.line() for r in self.rounds)
+        )
+
+    def append(self, path: Path, round: Round) -> None:
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(round.line())
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise FileError(f"cannot write {path}: {error.strerror}") from error
+        self.rounds.append(round)
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        """A last line with no end is a write in progress, or one cut short, and is passed over."""
+        try:
+            header, *rounds = map(json.loads, path.read_text(encoding="utf-8").split("\n")[:-1])
+            RECORD.check(header, path)
+            return cls(header, [Round(**entry) for entry in rounds])
+        except (OSError, ValueError, TypeError) as error:
+            raise FileError(f"cannot read the run record {path}: {error}") from error

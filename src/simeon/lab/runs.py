@@ -1,0 +1,89 @@
+"""An experiment's folder: one resumable run for each rule."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from simeon.errors import FileError, SettingError
+from simeon.experiment.files import identity
+from simeon.experiment.schema import Experiment
+from simeon.federation.journal import RECORD_FILE, Journal
+from simeon.federation.record import Record, Round
+from simeon.lab.simulation import Simulation
+from simeon.models.files import write_model
+
+MODEL_FILE = "model.safetensors"
+
+
+@contextmanager
+def occupied(folder: Path) -> Iterator[None]:
+    """Keep other processes from writing to the folder meanwhile."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise FileError(f"another process is writing to {folder}") from None
+    except OSError as error:
+        raise FileError(f"cannot write to {folder}: {error.strerror}") from error
+    with lock:
+        yield
+
+
+def subfolder(rule: str) -> str:
+    return re.sub(r"[^\w+=-]+", "-", rule).strip("-")[:100] or "rule"
+
+
+def _differences(old: Any, new: Any, place: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):  # a key that only one has is a later release's
+        return [
+            d for key in old.keys() & new.keys() for d in _differences(old[key], new[key], f"{place}.{key}")
+        ]
+    return [] if old == new else [f"{place[1:]} was {json.dumps(old)}"]
+
+
+def run_experiment(
+    experiment: Experiment, folder: Path, on_round: Callable[[str, Round], None] = lambda *_: None
+) -> list[Record]:
+    """Train under each rule in turn, going on from whatever the folder holds of the same experiment."""
+    if len({subfolder(rule.shown).lower() for rule in experiment.rules}) < len(experiment.rules):
+        raise SettingError("two rules' labels differ only in case or punctuation, and would share a folder")
+    whole = identity(experiment)
+    identities = {
+        rule.shown: whole | {"rules": own, "rounds": None}
+        for rule, own in zip(experiment.rules, whole["rules"], strict=True)
+    }
+    with occupied(folder):
+        for path in folder.glob(f"*/{RECORD_FILE}"):
+            _check_resumable(Record.read(path), identities, experiment.rounds, folder)
+        records = []
+        for rule in experiment.rules:
+            simulation, place = Simulation(experiment, rule), folder / subfolder(rule.shown)
+            journal = Journal(place, simulation.header | {"identity": identities[rule.shown]})
+            simulation.population.restore(journal.resume(simulation.coordinator))
+            for entry in journal.record.rounds:
+                on_round(rule.shown, entry)
+            for entry in simulation.rounds():
+                journal.commit(entry, simulation.coordinator, simulation.population.snapshot())
+                on_round(rule.shown, entry)
+            write_model(place / MODEL_FILE, simulation.coordinator.model)
+            records.append(journal.record)
+    return records
+
+
+def _check_resumable(record: Record, identities: dict[str, Any], rounds: int, folder: Path) -> None:
+    stored, any_rule = record.header["identity"], next(iter(identities.values()))
+    changes = _differences(
+        stored, identities.get(record.header["rule"], any_rule | {"rules": stored["rules"]})
+    )
+    if len(record.rounds) > rounds:
+        changes.append(f"it has {len(record.rounds)} rounds")
+    if changes and record.rounds:
+        raise SettingError(
+            f"{folder} holds a run of a different experiment ({'; '.join(sorted(changes))}): "
+            "choose another folder with -o, or delete that one"
+        )

@@ -1,0 +1,1 @@
+"""Records → HTML, figures and CSV."""

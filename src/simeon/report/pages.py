@@ -1,0 +1,24 @@
+"""Fill a template. Everything is escaped, so users' text stays text."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from simeon.storage import write_text
+
+REPORT_FILE = "report.html"
+
+
+def percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.1%}"
+
+
+def write_page(folder: Path, template: str, **values: Any) -> Path:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("simeon.report"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["percent"] = percent
+    page = environment.get_template(template).render(title=folder.resolve().name, **values)
+    write_text(folder / REPORT_FILE, page)
+    return folder / REPORT_FILE

@@ -1,0 +1,164 @@
+"""Partitions, local training, rosters and whole simulated federations."""
+
+from typing import get_args
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from support import assert_same_model
+
+import simeon
+from simeon.attacks import AnyAttack, Backdoor, LabelFlip
+from simeon.experiment.files import merged, validate
+from simeon.experiment.schema import Data, Experiment, Training
+from simeon.federation.server import Server
+from simeon.lab.data import load_dataset
+from simeon.lab.networks import build_network, weights_of
+from simeon.lab.partitions import partition
+from simeon.lab.roster import roster
+from simeon.lab.simulation import Simulation
+from simeon.lab.training import Job, Trainer
+from simeon.privacy import clear
+from simeon.privacy.parties import COORDINATOR, LocalCarrier, Message, drive
+
+LABELS = np.arange(6000) % 10
+
+
+def experiment(**changes):
+    small = {"rounds": 4, "training": {"steps": 3}, "clients": {"count": 10}}
+    return validate(Experiment, merged(small, changes), "test")
+
+
+def simulation(**changes):
+    settings = experiment(**changes)
+    return Simulation(settings, settings.rules[0])
+
+
+@pytest.mark.parametrize(
+    ("data", "low", "high"),
+    [
+        (Data(), 0.1, 0.16),
+        (Data(partition="dirichlet", alpha=100.0), 0.1, 0.16),
+        (Data(partition="dirichlet", alpha=0.1), 0.5, 0.9),
+        (Data(partition="sorted", shards=1), 1, 1),
+    ],
+)
+def test_partitions_deal_every_example_once_with_the_asked_skew(data, low, high):
+    parts = partition(LABELS, 20, data, seed=1)
+    assert sorted(np.concatenate(parts)) == list(range(6000))
+    assert low <= np.mean([np.bincount(LABELS[part]).max() / len(part) for part in parts]) <= high
+
+
+@pytest.mark.parametrize("kind", ["iid", "sorted"])
+def test_sizes_spread_as_asked(kind):
+    sizes = [len(part) for part in partition(LABELS, 20, Data(partition=kind, size_spread=10.0), seed=1)]
+    assert max(sizes) / min(sizes) == pytest.approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("clients", "data"), [(7000, Data()), (500, Data(partition="dirichlet", alpha=0.001))]
+)
+def test_a_client_without_data_is_refused(clients, data):
+    with pytest.raises(simeon.SettingError, match="data"):
+        partition(LABELS, clients, data, seed=1)
+
+
+@pytest.mark.parametrize("training", [Training(steps=4), Training(epochs=2, batch_size=8, momentum=0.9)])
+@pytest.mark.parametrize("attack", [None, LabelFlip(), Backdoor(constrain=0.5, size=2)])
+def test_training_together_equals_torchs_own_sgd(training, attack, random):
+    settings = experiment(model={"hidden": [16, 12]})
+    data = load_dataset(settings)
+    network = build_network(settings.model, data, seed=0)
+    trainer, model = Trainer(network, data, training), weights_of(network)
+    jobs = [Job.draw(np.arange(start, 2 * start), training, 1, random) for start in (5, 17, 60)]
+    for job, together in zip(jobs, trainer.train(model, jobs, attack), strict=True):
+        for name, alone in trainer.train_alone(model, job, attack).items():
+            assert_allclose(together[name], alone, atol=1e-5)
+            assert (alone != model[name]).any()
+
+
+def test_the_global_learning_rate_blends_and_keeps_variances_positive():
+    model = {"w": np.float32([0]), "running_var": np.float32([4, 4]), "count": np.array(1)}
+    aggregate = {"w": np.float32([1]), "running_var": np.float32([1, 3]), "count": np.array(2)}
+    assert_same_model(Server(learning_rate=2.0).step(model, aggregate), aggregate | {
+        "w": np.float32([2]), "running_var": np.float32([1, 2])
+    })  # fmt: skip
+
+
+def test_the_roster_follows_the_schedule():
+    schedule = {"count": 1, "sybils": 1, "join": 3, "start": 2, "stop": 5, "rename_every": 3}
+    settings = experiment(clients={"count": 3, "late": 1, "join": 2}, attackers=schedule, attack="echo")
+    seen = [
+        " ".join(name[8:] + "!" * member.attacking for name, member in roster(settings, r).items())
+        for r in range(1, 7)
+    ]
+    assert seen == ["0 1 2", "0 1 2! 3", "0 1 2! 3 4!", "0 1 2.1! 3 4!", "0 1 2.1 3 4", "0 1 2.1 3 4.1"]
+
+
+def test_sampling_and_drop_outs():
+    rounds = simulation(rounds=30, clients={"count": 30, "per_round": 10, "dropout": 0.3}).run().rounds
+    assert {len(r.weights or ()) + len(r.rejected) for r in rounds if not r.skipped} == {10}
+    assert {why for r in rounds for why in r.rejected.values()} == {"it did not reply"}
+    assert np.mean([len(r.rejected) for r in rounds]) == pytest.approx(3, abs=0.8)
+    assert len({client for r in rounds for client in r.weights or ()}) == 30
+
+
+def test_below_quorum_the_model_stays():
+    run = simulation(clients={"dropout": 0.999})
+    before = dict(run.coordinator.model)
+    assert all("needs at least 3" in entry.skipped for entry in run.rounds())
+    assert_same_model(run.coordinator.model, before)
+
+
+def test_client_momentum_and_noise_shape_the_updates():
+    def step(rounds, **clients):
+        run = simulation(rounds=rounds, rules="mean", clients=clients)
+        models = [run.coordinator.model, *(run.coordinator.model for _ in run.rounds())]
+        return models[-1]["1.weight"] - models[-2]["1.weight"]
+
+    assert_allclose(step(2, momentum=0.75), 0.75 * step(1) + 0.25 * step(2), atol=1e-6)
+    assert (step(1, noise=1.0, noisier=5) - step(1)).std() == pytest.approx((5 + 5 * 9) ** 0.5 / 10, rel=0.05)
+
+
+def test_declared_sizes_reach_the_rule():
+    weights = simulation(data={"size_spread": 3.0}, clients={"declare_sizes": True}).run().rounds[-1].weights
+    assert max(weights.values()) > 2 * min(weights.values())
+
+
+@pytest.mark.parametrize("attack", [kind().name for kind in get_args(AnyAttack)])
+def test_every_attack_runs_from_a_file_reproducibly(attack):
+    runs = [simulation(attackers={"count": 3, "start": start}, attack=attack).run() for start in (1, 1, 9)]
+    assert runs[0].rounds == runs[1].rounds
+    assert runs[0].rounds[-1].attackers == ["client-07", "client-08", "client-09"]
+    assert runs[0].rounds[-1].weights != runs[2].rounds[-1].weights
+
+
+def test_a_backdoor_takes_hold_under_fedavg():
+    attack = {"name": "backdoor", "gamma": 1.0, "size": 2}
+    attacked, clean = (
+        simulation(rounds=30, rules="mean", attack=attack, attackers={"count": 3, "absent": absent}).run()
+        for absent in (False, True)
+    )
+    assert attacked.final("backdoor") > 0.8 > 0.1 > clean.final("backdoor")
+
+
+def test_the_driver_relays_between_parties_for_as_many_hops_as_asked():
+    def party(store, message):
+        store["heard"] = store.get("heard", 0) + 1
+        other = "ab".replace(message.recipient, "")
+        stale = Message(message.recipient, COORDINATOR, 0, "old")
+        return [Message(message.recipient, to, 1, "hello") for to in (other, COORDINATOR)] + [stale]
+
+    carrier = LocalCarrier(party)
+    inbox = drive(carrier, [Message(COORDINATOR, "a", 1, "go")], hops=3)
+    assert [message.sender for message in inbox] == ["a", "b", "a"]
+    assert carrier.stores == {"a": {"heard": 2}, "b": {"heard": 1}}
+
+
+def test_a_site_that_replies_twice_or_with_other_metrics_does_not_stop_the_round():
+    def party(_, message):
+        reply = message.reply("model", {"examples": 1, "loss": [1, 2]}, {"w": np.ones(2)})
+        return [reply] * (1 + (message.recipient == "c"))
+
+    result = clear.collect(LocalCarrier(party), 1, "abc", {"w": np.zeros(2)}, simeon.Aggregator("mean"))
+    assert (result.weights, result.rejected) == ({"a": 0.5, "b": 0.5}, {"c": "it replied twice"})
