@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Self
 
@@ -73,7 +73,9 @@ class Aggregator:
         self, rule: str | Rule = "simeon", *, f: int | None = None, sizes: Mapping[Any, float] | None = None
     ) -> None:
         self.rule = resolve(rule, f)
-        self.sizes = sizes or {}
+        self._sizes: Mapping[ClientId, float] = {}
+        if sizes is not None:
+            self.sizes = sizes
         self._banned: frozenset[ClientId] = frozenset()
         self._memory = Memory()
         self._lock = threading.Lock()
@@ -112,17 +114,17 @@ class Aggregator:
     ) -> Result:
         """As `simeon.aggregate`, and remember the round. One that is refused changes nothing."""
         with self._lock:
-            result, self._memory = self._round(updates, base, examples)
+            result, self._memory = self._round(updates, base, examples, watched=True)
         return result
 
     def preview(
         self, updates: Updates, *, base: Model | None = None, examples: Examples | None = None
     ) -> Result:
-        """What `aggregate` would return, without remembering it."""
-        return self._round(updates, base, examples)[0]
+        """What `aggregate` would return, without remembering it and with no alarm."""
+        return self._round(updates, base, examples, watched=False)[0]
 
     def _round(
-        self, updates: Updates, base: Model | None, examples: Examples | None
+        self, updates: Updates, base: Model | None, examples: Examples | None, watched: bool
     ) -> tuple[Result, Memory]:
         from simeon.kernels.cpu import UnsoundRowsError  # Numba is slow to import, so not before now
 
@@ -135,7 +137,7 @@ class Aggregator:
             self._check_quorum(found)
             assert found.layout is not None
             try:
-                return self._combine(found, sizes)
+                return self._combine(found, sizes, watched)
             except UnsoundRowsError as unsound:
                 # The passes screen values as they go. The rule is pure, so just go again.
                 clients = list(found.replies)
@@ -175,7 +177,10 @@ class Aggregator:
         more = f"; and {len(causes) - 3} more" if len(causes) > 3 else ""
         raise QuorumError(f"{need}, and has {len(found.replies)}{''.join(causes[:3])}{more}", found.rejected)
 
-    def _combine(self, found: Screened, sizes: Mapping[ClientId, float]) -> tuple[Result, Memory]:
+    def _combine(
+        self, found: Screened, sizes: Mapping[ClientId, float], watched: bool
+    ) -> tuple[Result, Memory]:
+        from simeon.alarm import watch
         from simeon.passes import Passes
 
         layout, ids, memory, anchor = found.layout, tuple(found.replies), self._memory, None
@@ -194,18 +199,13 @@ class Aggregator:
         tensors = passes.apply(plan)
         if anchor is not None:
             memory = memory.noting(anchor=passes.update(tensors))
-        result = Result(layout.build(tensors), None, found.rejected)
-        if isinstance(plan, Weighted):
-            shares = plan.coefficients / (plan.coefficients.sum() or 1)
-            weights = dict(zip(ids, shares.tolist(), strict=True))
-            result = replace(
-                result,
-                weights=weights,
-                reasons=dict(plan.reasons),
-                alarm=plan.alarm,
-                iterations=plan.iterations,
-            )
-        return result, memory
+        alarm, memory = watch(layout, tensors, found.base, memory) if watched else (None, memory)
+        value = layout.build(tensors)
+        if not isinstance(plan, Weighted):
+            return Result(value, None, found.rejected, alarm=alarm), memory
+        shares = plan.coefficients / (plan.coefficients.sum() or 1)
+        weights = dict(zip(ids, shares.tolist(), strict=True))
+        return Result(value, weights, found.rejected, dict(plan.reasons), alarm, plan.iterations), memory
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """The whole state, as JSON data and arrays."""

@@ -55,7 +55,7 @@ class Passes:
         """Measure about `centre`, and move it into the majority while it is too far off for precision."""
         n, count = len(self._replies), len(self._points)
         for _ in range(8):
-            others = np.flatnonzero(np.arange(count) != centre)
+            others = (np.arange(count) != centre).nonzero()[0]
             points = np.zeros((count, count))
             points[others[:, None], others] = self._rows.gram(
                 self._points[others], self._points[centre], columns
@@ -114,8 +114,7 @@ class Passes:
 
     def _screen_unread(self, used: Array) -> None:
         """Look at the rows that no pass would, so that their faults are named under every rule."""
-        unread = self._points[~used & (self._points != self._rows.zero)]
-        if len(unread) and not self._measured:
+        if not self._measured and len(unread := self._points[~used & (self._points != self._rows.zero)]):
             self._rows.gram(unread, self._rows.zero)
 
     def _mend(self, index: int, variance: Array, say: Array) -> None:

@@ -40,22 +40,15 @@ def example(name: Annotated[str | None, typer.Argument(help="Leave out to list t
         raise SettingError(unknown("example", name, shipped()))
 
 
-def _locate(file: Path) -> Path:
-    """A file of the user's, or else the example of that name."""
-    from simeon.experiment.files import shipped
-
-    return file if file.is_file() else shipped().get(str(file), file)
-
-
 def run(
     file: Annotated[Path, typer.Argument(help="A TOML experiment, or an example's name.")],
     folder: Folder = None,
     overrides: Overrides = None,
 ) -> None:
     """Run an experiment. Run it again to go on from where it stopped."""
-    from simeon.experiment.files import read_experiment
+    from simeon.experiment.files import locate, read_experiment
 
-    experiment, folder = (read_experiment(_locate(file), overrides or []), folder or Path("runs", file.stem))
+    experiment, folder = (read_experiment(locate(file), overrides or []), folder or Path("runs", file.stem))
     require("simeon.lab.runs", "lab")
     from simeon.lab.runs import MODEL_FILE, run_experiment, subfolder
     from simeon.report.pages import percent
@@ -102,9 +95,10 @@ def sweep(
     ] = None,
 ) -> None:
     """Run a grid of rules × attacks × scenarios × seeds. Finished cells are skipped."""
+    from simeon.experiment.files import locate
     from simeon.experiment.sweep import read_sweep
 
-    cells, folder = read_sweep(_locate(file), overrides or []), folder or Path("runs", file.stem)
+    cells, folder = read_sweep(locate(file), overrides or []), folder or Path("runs", file.stem)
     require("simeon.lab.sweeps", "lab")
     from simeon.lab.sweeps import run_sweep
     from simeon.report.outcomes import averaged, worst

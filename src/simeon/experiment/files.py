@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from simeon.errors import FileError, SettingError, unknown
 from simeon.experiment.schema import Experiment
-from simeon.limits import MAX_SETTINGS_BYTES
+from simeon.limits import MAX_EXTENDS, MAX_SETTINGS_BYTES
 
 T = TypeVar("T", bound=BaseModel)
 _PATHS = ("data", "path"), ("model", "factory")
@@ -23,28 +23,47 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_SETTINGS_BYTES + 1)
         if len(text) > MAX_SETTINGS_BYTES:
-            raise SettingError(f"{path} is larger than the limit of {MAX_SETTINGS_BYTES:,} bytes")
+            raise FileError(f"{path} is larger than the limit of {MAX_SETTINGS_BYTES:,} bytes")
         return tomllib.loads(text.decode("utf-8-sig"))
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise FileError(f"{path} is not UTF-8 text, as TOML must be: save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:
-        if isinstance(error, SettingError):
-            raise
+    except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is not valid TOML: {error}") from error
 
 
+def locate(file: Path, folder: Path = Path()) -> Path:
+    """A file of the user's, or else the example of that name."""
+    return folder / file if (folder / file).is_file() else shipped().get(str(file), folder / file)
+
+
+def read_table(path: Path, depth: int = 0) -> dict[str, Any]:
+    """A file's settings, laid over those of the file that it `extends`."""
+    table = anchored(_read_toml(path), path.parent)
+    if (parent := table.pop("extends", None)) is None:
+        return table
+    if not isinstance(parent, str) or depth >= MAX_EXTENDS:
+        raise SettingError(f"{path}: extends must name a file or an example, at most {MAX_EXTENDS} deep")
+    inherited = read_table(locate(Path(parent), path.parent), depth + 1)
+    if isinstance(grid := table.get("sweep"), dict) and isinstance(inherited.get("sweep"), dict):
+        # An axis of the grid is replaced whole, as a list is.
+        inherited["sweep"] = {axis: values for axis, values in inherited["sweep"].items() if axis not in grid}
+    return merged(inherited, table)
+
+
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, table by table."""
+    """`base` with `changes` laid over it, table by table. Another attack's settings do not carry over."""
     result = dict(base)
     for key, value in changes.items():
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        if both and key == "attack" and "name" in value:
+            both = value["name"] == base[key].get("name")
         result[key] = merged(base[key], value) if both else value
     return result
 
@@ -128,7 +147,7 @@ def validate(schema: type[T], table: Mapping[str, Any], source: object) -> T:
 
 
 def read_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
-    table = anchored(read_toml(path), path.parent)
+    table = read_table(path)
     if not table:
         raise SettingError(f"{path} sets nothing; `simeon example demo` prints a file to start from")
     return validate(Experiment, merged(table, parse_overrides(overrides)), path)

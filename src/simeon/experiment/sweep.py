@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from simeon.attacks import Attack, Backdoor
+from simeon.attacks import Backdoor
 from simeon.errors import SettingError, unknown
-from simeon.experiment.files import anchored, identity, merged, parse_overrides, read_toml, validate
+from simeon.experiment.files import anchored, identity, merged, parse_overrides, read_table, validate
 from simeon.experiment.schema import AttackChoice, Experiment, Rules
 from simeon.limits import MAX_CELLS
 from simeon.settings import Settings
@@ -21,11 +22,34 @@ CONTROL = "control"
 NO_ATTACK = "none"
 
 
+class Schedule(Settings):
+    start: PositiveInt | None = None
+    stop: PositiveInt | None = None
+    rename_every: PositiveInt | None = None
+
+
+class Scheduled(Settings):
+    """An attack, and what it changes of the scenario's [attackers]."""
+
+    attack: AttackChoice
+    attackers: Schedule = Schedule()
+
+
+def _scheduled(value: Any) -> Any:
+    return value if isinstance(value, dict) and "attack" in value else {"attack": value}
+
+
+class Only(Settings):
+    attacks: list[str] | None = None
+    scenarios: list[str] | None = None
+
+
 class Grid(Settings):
     rules: Rules
     seeds: list[NonNegativeInt] = Field([0], min_length=1)
-    attacks: dict[str, AttackChoice] = {}
+    attacks: dict[str, Annotated[Scheduled, BeforeValidator(_scheduled)]] = {}
     scenarios: dict[str, dict[str, Any]] = Field({"base": {}}, min_length=1)
+    only: Only = Only()
 
 
 class _File(Settings):
@@ -51,46 +75,50 @@ class Cell:
 
 
 def read_sweep(path: Path, overrides: Iterable[str] = ()) -> list[Cell]:
-    base, changes = anchored(read_toml(path), path.parent), parse_overrides(overrides)
+    base, changes = read_table(path), parse_overrides(overrides)
     if "sweep" not in base:
-        raise SettingError(f"{path} has no [sweep] table; `simeon example gauntlet-quick` prints one")
-    grid = validate(
-        _File, merged({"sweep": base.pop("sweep")}, {"sweep": changes.pop("sweep", {})}), path
-    ).sweep
+        raise SettingError(f"{path} has no [sweep] table; `simeon example gauntlet` prints one")
+    grid = validate(_File, {"sweep": merged(base, changes)["sweep"]}, path).sweep
     for key in ("rules", "seed", "attack"):
         if key in base | changes:
             raise SettingError(f"{path}: in a sweep, {key} belongs in sweep.{key.removesuffix('s')}s")
     count = len(grid.scenarios) * len(grid.seeds) * len(grid.rules) * max(1, len(grid.attacks))
     if count > MAX_CELLS:
-        raise SettingError(f"{path} has {count:,} cells; the limit is {MAX_CELLS:,}")
-    return [
-        cell
-        for name, scenario in grid.scenarios.items()
-        for cell in _cells(grid, name, merged(merged(base, anchored(scenario, path.parent)), changes), path)
-    ]
+        raise SettingError(f"{path} has up to {count:,} cells; the limit is {MAX_CELLS:,}")
+    cells: list[Cell] = []
+    for name in _chosen("scenario", grid.only.scenarios, grid.scenarios, path):
+        table = merged(merged(base, anchored(grid.scenarios[name], path.parent)), changes)
+        del table["sweep"]
+        cells += _cells(grid, name, table, f"{path}, scenario {name!r}")
+    return cells
 
 
-def _cells(grid: Grid, scenario: str, table: dict[str, Any], path: Path) -> Iterator[Cell]:
-    source = f"{path}, scenario {scenario!r}"
-    chosen, own_rules = table.pop("attacks", list(grid.attacks)), table.pop("rules", None)
-    for name in chosen if isinstance(chosen, list) else [None]:
-        if not isinstance(name, str) or name not in grid.attacks:
-            raise SettingError(
-                f"{source}: attacks is a list of names, and has an {unknown('attack', name, grid.attacks)}"
-            )
-    rules = grid.rules if own_rules is None else validate(Grid, {"rules": own_rules}, source).rules
+def _chosen(what: str, names: Any, known: Collection[str], source: object) -> list[str]:
+    """The known names that are listed, or all of them if there is no list."""
+    if names is not None and not isinstance(names, list):
+        raise SettingError(f"{source}: {what}s should be a list of names")
+    for name in names or []:
+        if not isinstance(name, str) or name not in known:
+            raise SettingError(f"{source}: {unknown(what, name, known)}")
+    return [name for name in known if names is None or name in names]
+
+
+def _cells(grid: Grid, scenario: str, table: dict[str, Any], source: str) -> Iterator[Cell]:
+    wanted = _chosen("attack", grid.only.attacks, grid.attacks, source)
+    names = [n for n in _chosen("attack", table.pop("attacks", None), grid.attacks, source) if n in wanted]
+    rules = validate(Grid, {"rules": table.pop("rules", grid.rules)}, source).rules
     calm = validate(Experiment, merged(table, {"attackers": {"absent": True}, "rules": "mean"}), source)
-    attacked = calm.attackers.count + calm.attackers.sybils > 0
-    attacks: dict[str, Attack | None] = {name: grid.attacks[name] for name in chosen} if attacked else {}
-    for seed in dict.fromkeys(grid.seeds):
-        for name, attack in (attacks or {NO_ATTACK: None}).items():
-            # A clean run is scored on the same trigger, to show what happens by chance.
-            trigger = (
-                Backdoor(target=attack.target, size=attack.size) if isinstance(attack, Backdoor) else None
-            )
-            control = Cell(scenario, name, CONTROL, calm.model_copy(update={"seed": seed, "attack": trigger}))
-            for rule in rules:
-                experiment = validate(
-                    Experiment, table | {"seed": seed, "rules": [rule], "attack": attack}, source
-                )
-                yield Cell(scenario, name, rule.shown, experiment, control)
+    attacks: dict[str, dict[str, Any]] = {NO_ATTACK: {}}
+    if calm.attackers.count + calm.attackers.sybils:
+        attacks = {name: grid.attacks[name].model_dump(exclude_none=True) for name in names}
+        if not attacks:
+            raise SettingError(f"{source}: it has attackers, but sweep.attacks gives it no attack")
+    for seed, (name, attack) in product(dict.fromkeys(grid.seeds), attacks.items()):
+        attacked = merged(table, attack) | {"seed": seed}
+        experiments = [validate(Experiment, attacked | {"rules": [rule]}, source) for rule in rules]
+        # A clean run is scored on the same trigger, to show what happens by chance.
+        door = experiments[0].attack
+        trigger = Backdoor(target=door.target, size=door.size) if isinstance(door, Backdoor) else None
+        control = Cell(scenario, name, CONTROL, calm.model_copy(update={"seed": seed, "attack": trigger}))
+        for experiment in experiments:
+            yield Cell(scenario, name, experiment.rules[0].shown, experiment, control)

@@ -103,20 +103,20 @@ def _decode(at: int, code: int, count: int, spare: Any) -> Any:
 
 @helper
 def read(
-    table: Any, row: int, following: int, span: Any, centre: Any, weight: Any, out: Any, spare: Any
+    table: Any, row: int, following: Any, span: Any, centre: Any, weight: Any, out: Any, spare: Any
 ) -> bool:
     """Set `out` to row − centre or, given a weight, add that multiple of it to `out`.
 
-    `span` is (first tensor, first column, end column). The `following` row is fetched into cache
-    meanwhile. Returns whether every value was finite and within the limit: screening rides on a
-    pass that is made anyway.
+    `span` is (first tensor, first column, end column). What is `following`, a row and a number of columns
+    further on, is fetched into cache meanwhile. Returns whether every value was finite and within the
+    limit: screening rides on a pass that is made anyway.
     """
     tensor, start, stop = span
     column, faults, limit = start, 0, narrow(MAX_MAGNITUDE, out)
     while column < stop:
         count = min(stop, table[2][tensor + 1]) - column
         source = _decode(address(table, row, tensor, column), table[1][row, tensor], count, spare)
-        upcoming = pointer(address(table, following, tensor, column), out)
+        upcoming = pointer(address(table, following[0], tensor, column + following[1]), out)
         middle, to = ahead(centre, column - start), ahead(out, column - start)
         whole = count - count % lanes(out)
         for k in range(0, whole, lanes(out)):

@@ -20,7 +20,7 @@ _CODES = {
     np.dtype(np.float64): blocks.FLOAT64,
 }
 _VALUES_A_JOB = 1 << 20  # less is not worth waking a thread for
-_MAX_JOBS = 32
+_MAX_JOBS = 64
 _BLOCK_BYTES = 400_000  # all the rows of a block, to sit in the second-level cache
 
 
@@ -83,7 +83,7 @@ class Rows:
         jobs = min(_jobs(n, len(columns)), max(2, len(columns) // (64 * n)))
         parts = np.zeros((jobs, side, side))
         self._run(loops.gram, rows, centre, side, columns, range(jobs), lambda job: (parts[job],))
-        upper: Array = parts.sum(0)[:n, :n]
+        upper: Array = (parts.sum(0) if jobs > 1 else parts[0])[:n, :n]
         whole: Array = upper + upper.T
         whole.flat[:: n + 1] = upper.diagonal()
         return whole
@@ -92,8 +92,6 @@ class Rows:
         """Write centre + Σ weight·(row − centre) into the tensors `out`."""
         weights = weights.astype(self.precision)
         used = (weights != 0) & (rows != centre)
-        if not used.any():  # the loop wants a term, and this one is exactly zero
-            rows, weights, used = np.array([centre]), np.ones(1, self.precision), np.ones(1, bool)
         self._write(loops.weighted_sum, rows[used], centre, 1, (weights[used],), out)
 
     def order_statistic(
@@ -139,19 +137,20 @@ class Rows:
         block = min(max(fits, 512), 2048, len(columns) // 32 + 256) // loops.STRIP * loops.STRIP
         count = -(-len(columns) // block)
         edges = [count * job // len(jobs) * block for job in range(len(jobs) + 1)]
-        fine = np.ones(self.zero + 1, bool)
+        faulty = np.zeros(self.zero + 1, bool)
 
         def worker(numbers: Iterator[int]) -> None:
             work = _scratch(loops.RESERVED + height, block + loops.PAD, self.precision)
             for job in map(jobs.__getitem__, numbers):
                 part = columns[edges[job] : edges[job + 1]]
-                loop(part.start, part.stop, work, self._table, fine, rows, centre, *extra(job))
+                loop(part.start, part.stop, work, self._table, faulty, rows, centre, *extra(job))
 
         share(worker, len(jobs))
-        if not fine.all():
-            raise UnsoundRowsError(np.flatnonzero(~fine).tolist())
+        if unsound := faulty.nonzero()[0].tolist():
+            raise UnsoundRowsError(unsound)
 
 
 def _jobs(height: int, width: int) -> int:
     """How many pieces to cut a pass into. Work grows faster than the height, hence the factor."""
-    return max(1, min(_MAX_JOBS, width * height * (1 + height // 32) // _VALUES_A_JOB))
+    work = width * height * (1 + height // 32) / _VALUES_A_JOB
+    return 1 if work < 1 else min(_MAX_JOBS, 2 * int(work**0.5))

@@ -3,7 +3,7 @@
 `work` is a zeroed scratch matrix in the working precision. Its first row stays zero, its second
 holds the centre row's block, which is subtracted from the others as they are read, and its third
 is spare.
-`fine[row]` is cleared for a row that fails screening.
+`faulty[row]` is set for a row that fails screening.
 """
 
 from typing import Any
@@ -32,7 +32,7 @@ RESERVED = 3  # rows of `work` ahead of the data
 
 
 @kernel
-def _fetch(table: Any, rows: Any, weights: Any, centre: int, span: Any, work: Any, fine: Any) -> None:
+def _fetch(table: Any, rows: Any, weights: Any, centre: int, span: Any, work: Any, faulty: Any) -> None:
     """Read a block of `rows`, less the centre: one under another, or as one weighted sum."""
     zero, stride = start_of(work), work.shape[1]
     middle, data = ahead(zero, stride), ahead(zero, RESERVED * stride)
@@ -43,9 +43,9 @@ def _fetch(table: Any, rows: Any, weights: Any, centre: int, span: Any, work: An
             row, less, weight, to = rows[i], middle, weights[i], data
         else:
             row, less, weight, to = rows[i], middle, narrow(0, zero), ahead(data, i * stride)
-        following = rows[i + 1] if i + 1 < len(rows) else centre
+        following = (rows[i + 1], 0) if i + 1 < len(rows) else (centre, stride - PAD)
         if not read(table, row, following, span, less, weight, to, ahead(middle, stride)):
-            fine[row] = False
+            faulty[row] = True
 
 
 @kernel
@@ -107,8 +107,7 @@ def _tile(
     """Add 4×4 products to `out`. With a slope of 1, those under the diagonal are compiled away."""
     s0 = s1 = s2 = s3 = _zeros(left)
     for k in range(0, width, lanes(left)):
-        prefetch(upcoming[0], k)
-        prefetch(upcoming[1], k)
+        prefetch(upcoming, k)
         a, b = _four(left, k, stride), _four(right, k, stride)
         s0, s1 = _add_products(a[0], b, s0), _add_products(a[1], b, s1)
         s2, s3 = _add_products(a[2], b, s2), _add_products(a[3], b, s3)
@@ -119,35 +118,34 @@ def _tile(
 
 
 @kernel
-def gram(start: int, stop: int, work: Any, table: Any, fine: Any, rows: Any, centre: int, out: Any) -> None:
+def gram(start: int, stop: int, work: Any, table: Any, faulty: Any, rows: Any, centre: int, out: Any) -> None:
     """Add the rows' products to the upper triangle of `out`, whose side is a multiple of four."""
     stride, side = work.shape[1], len(out)
     data = ahead(start_of(work), RESERVED * stride)
     for first in range(start, stop, stride - PAD):
         width = min(stride - PAD, stop - first)
         span = (tensor_at(table, first), first, first + width)
-        _fetch(table, rows, work[0, :0], centre, span, work, fine)
+        _fetch(table, rows, work[0, :0], centre, span, work, faulty)
         for i in range(side):
             for k in range(width, width + -width % lanes(data)):
                 data[i * stride + k] = 0
-        # Each tile fetches two rows of the next block, so that memory and arithmetic overlap.
-        tensor, fetched, last = tensor_at(table, span[2]), 0, len(rows) - 1
+        # Each tile fetches a row of the next block, so that memory and arithmetic overlap.
+        tensor, done, tiles = tensor_at(table, span[2]), 0, side * (side + 4) // 32
         for i in range(0, side, 4):
             for j in range(i, side, 4):
-                one = pointer(address(table, rows[min(fetched, last)], tensor, span[2]), data)
-                row = rows[fetched + 1] if fetched < last else centre
-                two, fetched = pointer(address(table, row, tensor, span[2]), data), fetched + 2
+                row, done = rows[done * len(rows) // tiles], done + 1
+                upcoming = pointer(address(table, row, tensor, span[2]), data)
                 left, right = ahead(data, i * stride), ahead(data, j * stride)
                 tile = ahead(start_of(out), i * side + j)
                 if i == j:
-                    _tile(left, left, stride, width, (one, two), tile, side, 1)
+                    _tile(left, left, stride, width, upcoming, tile, side, 1)
                 else:
-                    _tile(left, right, stride, width, (one, two), tile, side, 0)
+                    _tile(left, right, stride, width, upcoming, tile, side, 0)
 
 
 @kernel
 def weighted_sum(
-    start: int, stop: int, work: Any, table: Any, fine: Any, rows: Any, centre: int, weights: Any, out: Any
+    start: int, stop: int, work: Any, table: Any, faulty: Any, rows: Any, centre: int, weights: Any, out: Any
 ) -> None:
     """Write centre + Σ weight·(row − centre). No weight may be zero."""
     stride = work.shape[1]
@@ -156,7 +154,7 @@ def weighted_sum(
         span = (tensor_at(table, first), first, min(first + stride - PAD, stop))
         for k in range(stride):
             sums[k] = 0
-        _fetch(table, rows, weights, centre, span, work, fine)
+        _fetch(table, rows, weights, centre, span, work, faulty)
         _deliver(out, span, work, RESERVED)
 
 
@@ -220,7 +218,7 @@ def order_statistic(
     stop: int,
     work: Any,
     table: Any,
-    fine: Any,
+    faulty: Any,
     rows: Any,
     centre: int,
     mixing: Any,
@@ -239,7 +237,7 @@ def order_statistic(
     for first in range(start, stop, stride - PAD):
         width = min(stride - PAD, stop - first)
         span = (tensor_at(table, first), first, first + width)
-        _fetch(table, rows, work[0, :0], centre, span, work, fine)
+        _fetch(table, rows, work[0, :0], centre, span, work, faulty)
         for k in range(0, width, 4 * lanes(data)):
             _mix(mixing, ahead(data, k), stride, ahead(ranked, k))
             _sort(network, ahead(ranked, k), stride)

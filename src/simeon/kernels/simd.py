@@ -88,9 +88,9 @@ def prefetch(_: Any, base: Any, index: Any) -> Any:
         i32 = cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        read, into_l2, data = i32(0), i32(2), i32(1)
+        read, nearest, data = i32(0), i32(3), i32(1)
         where = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        builder.call(function, [where, read, into_l2, data])
+        builder.call(function, [where, read, nearest, data])
         return context.get_dummy_value()
 
     return types.void(base, types.intp), generate

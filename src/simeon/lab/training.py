@@ -62,7 +62,7 @@ class Trainer:
             return
         most = max(1, _GROUP_VALUES // sum(array.size for array in model.values()))
         for _, alike in groupby(jobs, lambda job: job.batches.shape[1]):
-            while group := list(islice(alike, most)):  # noqa: B031
+            while group := list(islice(alike, most)):
                 yield from self._train_together(self._layers, model, group, attack)
 
     def _batch(self, indices: torch.Tensor, attack: Attack | None) -> tuple[torch.Tensor, torch.Tensor]:

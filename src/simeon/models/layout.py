@@ -9,7 +9,7 @@ import numpy as np
 
 from simeon.errors import ModelError
 from simeon.limits import MAX_MAGNITUDE, MAX_VALUES
-from simeon.models.tensors import FLOATS, Tensors, is_torch, label
+from simeon.models.tensors import FLOATS, Tensors, label
 from simeon.types import Array, Model
 
 
@@ -17,11 +17,6 @@ def _kind(dtype: np.dtype[Any]) -> str:
     if dtype in FLOATS:
         return "floats"
     return {"i": "integers", "u": "integers", "b": "booleans"}.get(dtype.kind, f"{dtype!s:.40} values")
-
-
-def _signature(model: Tensors) -> tuple[tuple[Any, ...], ...]:
-    arrays = model.arrays
-    return model.names, tuple([a.shape for a in arrays]), tuple([a.dtype for a in arrays])
 
 
 class Layout:
@@ -33,7 +28,7 @@ class Layout:
 
     def __init__(self, template: Tensors) -> None:
         self.template = template
-        self._signature = names, shapes, dtypes = _signature(template)
+        self._signature = names, shapes, dtypes = template.signature
         self._order = sorted(range(len(names)), key=lambda i: (dtypes[i] not in FLOATS, str(names[i])))
         self.names, self.shapes, self.dtypes = ([part[i] for i in self._order] for part in self._signature)
         self.floats = sum(dtype in FLOATS for dtype in dtypes)
@@ -56,7 +51,7 @@ class Layout:
         """The layout that most of the models share. The first reply may be the bad one."""
         groups: dict[Hashable, list[Tensors]] = {}
         for model in models:
-            groups.setdefault(_signature(model), []).append(model)
+            groups.setdefault(model.signature, []).append(model)
         alike = list(groups.values())
         if len(alike) > 1:
             # Key order and precision may differ among good replies.
@@ -72,13 +67,13 @@ class Layout:
                 raise ModelError("as many have one layout as another; give the base model to settle it")
             alike = [group for outline, group in zip(outlines, alike, strict=True) if outline == winner]
         group = max(alike, key=lambda group: (len(group), sum(a.itemsize for a in group[0].arrays)))
-        forms = [_form(model.source) for model in group]
-        return cls(group[forms.index(Counter(forms).most_common(1)[0][0])])
+        forms = [model.form for model in group]
+        return cls(group[forms.index(max(dict.fromkeys(forms), key=forms.count))])
 
     def arrange(self, model: Tensors) -> list[Array]:
         """The model's tensors in this layout's order, contiguous; or a ModelError that says what differs."""
-        if _signature(model) == self._signature:
-            arrays = [model.arrays[i] for i in self._order]
+        if model.signature == self._signature:
+            arrays = list(map(model.arrays.__getitem__, self._order))
         else:
             arrays = self._match(dict(zip(model.names, model.arrays, strict=True)))
         return [a if a.flags.c_contiguous else np.ascontiguousarray(a) for a in arrays]
@@ -138,15 +133,6 @@ class Layout:
     def build(self, arrays: Sequence[Array]) -> Model:
         """Tensors in this layout's order, as a model like the template."""
         return self.template.like(dict(zip(self.names, arrays, strict=True)))
-
-
-def _form(model: Model) -> tuple[type, Any]:
-    """A model's container, library and device, going by its first tensor."""
-    parts = (
-        model.values() if isinstance(model, dict) else model if isinstance(model, list | tuple) else [model]
-    )
-    first = next(iter(parts), None)
-    return type(model), first.device if first is not None and is_torch(first) else None
 
 
 def _some(names: Sequence[Hashable]) -> str:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +17,7 @@ from simeon.types import Array, Model
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = frozenset([BFLOAT16, *map(np.dtype, ("float16", "float32", "float64"))])
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 
 def label(name: Hashable) -> str:
@@ -66,9 +68,15 @@ class Tensors:
     source: Model
     names: tuple[Hashable, ...]
     arrays: list[Array]
+    signature: tuple[tuple[Any, ...], ...]
+    """Names, shapes and dtypes."""
+    form: tuple[type, Any]
+    """The container, and the first tensor's device if it is torch's."""
 
     @classmethod
     def of(cls, model: Model) -> "Tensors":
+        if type(model) is np.ndarray and model.dtype in FLOATS:
+            return cls(model, (None,), [model], ((None,), (model.shape,), (model.dtype,)), (np.ndarray, None))
         names, values = _items(model)
         arrays = [
             value if type(value) is np.ndarray and value.dtype.isnative else as_array(name, value)
@@ -76,7 +84,9 @@ class Tensors:
         ]
         if names == (None,) and arrays[0].dtype.kind in "iu":
             arrays = [arrays[0].astype(np.float64)]  # a lone array is data, never a counter
-        return cls(model, names, arrays)
+        signature = names, tuple(map(_SHAPE, arrays)), tuple(map(_DTYPE, arrays))
+        first: Any = next(iter(values), None)
+        return cls(model, names, arrays, signature, (type(model), first.device if is_torch(first) else None))
 
     def like(self, arrays: Mapping[Hashable, Array]) -> Model:
         """`arrays`, in this model's container, order, library and device."""

@@ -48,7 +48,6 @@ class Weighted:
     anchor: float = 0.0
     iterations: int | None = None
     reasons: Mapping[ClientId, str] = field(default_factory=dict)
-    alarm: str | None = None
 
     def after(self, mixing: Array) -> "Weighted":
         return replace(self, coefficients=self.coefficients @ mixing)

@@ -6,11 +6,9 @@ from typing import Literal
 import numpy as np
 
 from simeon.rules.base import Cohort, Plan, Rule, Weighted, check_choice, check_count, check_positive, shares
-from simeon.rules.gram import Gram, majority_radii
+from simeon.rules.gram import TINY, Gram, majority_radii
 from simeon.rules.memory import Memory
 from simeon.types import Array
-
-_TINY = 1e-150
 
 
 def geometric_median(gram: Gram) -> tuple[Array, int]:
@@ -25,7 +23,7 @@ def geometric_median(gram: Gram) -> tuple[Array, int]:
     pull -= pull.sum() * same / same.sum()
     if pull @ gram.local @ pull < same.sum() ** 2 * (1 - 1e-6):
         return shares(same), 0
-    floor = 1e-9 * radii.min() + _TINY
+    floor = 1e-9 * radii.min() + TINY
     weights, steps, change = shares(1 / (radii + floor)), 0, np.inf
     while change > 1e-8 and steps < 1000:
         previous, weights = weights, shares(1 / (np.sqrt(gram.deviations(weights)) + floor))

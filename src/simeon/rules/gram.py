@@ -7,6 +7,8 @@ import numpy as np
 
 from simeon.types import Array
 
+TINY = 1e-200  # stands in for zero under a division
+
 
 def squared_distances(products: Array) -> Array:
     squares = products.diagonal()

@@ -1,6 +1,7 @@
 """Rules by name, and as plain data for files."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,10 +71,11 @@ def describe(rule: Rule) -> list[dict[str, Any]]:
     """The rule as JSON data. Of a user's own rule, only the name is kept."""
     built_in = {*RULES.values(), *STEPS.values()}
     parts: list[Any] = _parts(rule)
-    return [
-        {"name": part.name, "settings": dataclasses.asdict(part) if type(part) in built_in else None}
-        for part in parts
+    found = [
+        {"name": p.name, "settings": dataclasses.asdict(p) if type(p) in built_in else None} for p in parts
     ]
+    stored: list[dict[str, Any]] = json.loads(json.dumps(found, default=lambda number: number.item()))
+    return stored
 
 
 def rebuild(description: list[dict[str, Any]]) -> Rule:

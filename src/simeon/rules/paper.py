@@ -6,11 +6,9 @@ from typing import Literal
 import numpy as np
 
 from simeon.rules.base import Cohort, Plan, Rule, Weighted, check_choice, check_count, check_positive, shares
-from simeon.rules.gram import majority_radii
+from simeon.rules.gram import TINY, majority_radii
 from simeon.rules.memory import Memory
 from simeon.types import Array
-
-_TINY = 1e-250  # stands in for a variance of zero
 
 
 def _credibility(errors: Array, variances: Array) -> Array:
@@ -44,20 +42,20 @@ class SimeonPaper(Rule):
         last = memory.select(cohort.ids).by_client.get("weight", np.zeros(n))
         if self.start == "mean" or not last.any():
             estimate = np.append(np.full(n, 1 / n), 0)
-            errors = gram.deviations(estimate[:n]) / d + _TINY
+            errors = gram.deviations(estimate[:n]) / d + TINY
             variances = np.full(n, errors.mean())
         elif self.start == "weights":
             estimate = np.append(shares(last), 0)
-            errors = variances = gram.deviations(estimate[:n]) / d + _TINY
+            errors = variances = gram.deviations(estimate[:n]) / d + TINY
         else:
             estimate = np.append(np.zeros(n), 1)  # all on the origin
-            errors = variances = gram.norms**2 / d + _TINY
+            errors = variances = gram.norms**2 / d + TINY
         iterations, moved = 1, np.inf
         while moved >= epsilon and moved > 0 and iterations < self.max_iterations:
             with np.errstate(over="ignore"):
                 weights = _credibility(errors, variances)
             previous, estimate = estimate, np.append(weights, 0)
-            errors = variances = gram.deviations(weights) / d + _TINY
+            errors = variances = gram.deviations(weights) / d + TINY
             step = estimate - previous
             moved, iterations = np.sqrt(max(step @ gram.points @ step, 0) / d), iterations + 1
         plan = Weighted(shares(variances.min() / variances), iterations=iterations)
