@@ -15,7 +15,7 @@ import torch
 
 import simeon
 from simeon.kernels.threads import thread_count
-from simeon.rules.names import RULES
+from simeon.rules.names import RULES, resolve
 
 SHAPES = (20, 1_000_000), (100, 1_000_000), (20, 10_000), (5, 1_000_000), (1000, 10_000)
 SLOW = 3  # seconds; a call that takes longer is timed once
@@ -35,18 +35,18 @@ def seconds(call):
 
 
 def too_slow(rule, peer, n):
-    """Flower's Bulyan takes n³ passes in Python: minutes a call, from 100 clients."""
+    """Flower's Bulyan makes n³ passes in Python, which takes many minutes at 1,000 clients."""
     return rule == "bulyan" and peer == "Flower" and n > 100
 
 
 def compare(n, d):
     updates = np.random.default_rng(0).standard_normal((n, d), np.float32)
-    weights, f = np.full(n, 1 / n, np.float32), (n - 3) // 4
+    weights, f = np.full(n, 1 / n, np.float32), max(1, (n - 3) // 4)
     one_pass = seconds(lambda: weights @ updates)
     print(f"\n{n} clients × {d:,} float32, f={f}; one `w @ X` pass takes {one_pass * 1e3:.2f} ms\n")
     print("| Rule | Simeon, ms | Fastest peer | Peer, ms | Speed-up |\n|---|--:|---|--:|--:|")
     found = {}
-    for rule in RULES:
+    for rule in (rule for rule in RULES if resolve(rule, f).quorum <= n):
         simeon.aggregate(updates[:5, :9], rule=rule, f=0)  # compile
         ours = seconds(lambda rule=rule: simeon.aggregate(updates, rule=rule, f=f))
         calls = peers.calls(rule, updates, f).items()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Self
@@ -20,6 +21,7 @@ from simeon.types import Array, ClientId, Model
 Updates = Mapping[Any, Model] | Iterable[Model]
 Examples = Mapping[Any, float] | Iterable[float]
 STATE = Format("aggregator state", 1)
+_BLAS_THREADS_WASTED = range(40, 500)  # clients: with fewer BLAS starts none, and with more they pay
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +183,7 @@ class Aggregator:
         self, found: Screened, sizes: Mapping[ClientId, float], watched: bool
     ) -> tuple[Result, Memory]:
         from simeon.alarm import watch
+        from simeon.kernels.threads import quiet_blas
         from simeon.passes import Passes
 
         layout, ids, memory, anchor = found.layout, tuple(found.replies), self._memory, None
@@ -194,7 +197,8 @@ class Aggregator:
         passes = Passes(layout, list(found.replies.values()), found.base, anchor)
         smallest = min(sizes.values(), default=1.0)
         cohort = Cohort(ids, layout.dimension, passes.gram, np.array([sizes.get(c, smallest) for c in ids]))
-        plan, memory = self.rule.plan(cohort, memory)
+        with quiet_blas() if len(ids) in _BLAS_THREADS_WASTED else nullcontext():
+            plan, memory = self.rule.plan(cohort, memory)
         _check_plan(plan, len(ids), self.rule)
         tensors = passes.apply(plan)
         if anchor is not None:

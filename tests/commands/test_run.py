@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from simeon.attacks import Noise
+from simeon.experiment.files import read_experiment, shipped
 from simeon.federation import journal
 from simeon.federation.record import Record
 from simeon.lab.runs import occupied
@@ -83,6 +85,10 @@ def test_the_demo_is_an_ordinary_file_however_it_is_saved(command):
         ("a = " + "[" * 5000, "not valid TOML"),
         ("#" * 2**21, "larger than the limit"),
         ("", "sets nothing"),
+        ("data.alpha = 0.1", 'does nothing without partition = "dirichlet"'),
+        ("training = { steps = 1, epochs = 1 }", "not both"),
+        ("extends = 'bad.toml'", "at most 8 deep"),
+        ("extends = 'gauntlet'", "give it to `simeon sweep`"),
     ],
     ids=lambda value: value[:30],
 )
@@ -146,3 +152,8 @@ def test_a_label_stays_text(command):
     assert "<script>$\\x$[/b]" in command("run", "odd.toml").out
     assert "<script>" not in Path("runs/odd/report.html").read_text()
     assert [path.name for path in Path("runs").iterdir()] == ["odd"]
+
+
+def test_a_change_drops_the_settings_that_it_makes_meaningless():
+    experiment = read_experiment(shipped()["demo"], ["attack.name=noise", "training.epochs=2"])
+    assert (experiment.attack, experiment.training.steps) == (Noise(), None)

@@ -99,10 +99,17 @@ def test_a_bad_sweep_is_refused_before_any_run(sweep, change, message):
     assert not Path("runs").exists()
 
 
-def test_the_gauntlets_report_on_seeds_that_tuning_never_uses():
-    seeds = {
-        name: {cell.experiment.seed for cell in read_sweep(shipped()[name])}
-        for name in ("gauntlet", "gauntlet-quick")
-    }
-    assert len(seeds["gauntlet"]) == 3
-    assert not seeds["gauntlet"] & seeds["gauntlet-quick"]
+def test_a_sweep_can_extend_the_gauntlet(sweep):
+    own = BASE.replace("clients.count = 8", "")
+    only = "sweep.only = { scenarios = ['IID, 30%'], attacks = ['late-sign-flip'] }"
+    Path("mine.toml").write_text(f"extends = 'gauntlet-quick'\n{own}{only}")
+    first, *others = (cell.experiment for cell in read_sweep(Path("mine.toml")))
+    assert len(others) == 4
+    assert (first.attack.name, first.attackers.count, first.attackers.start) == ("sign-flip", 6, 20)
+    assert first.data.path == str(Path("blobs.npz").absolute())
+
+
+@pytest.mark.parametrize("name", [name for name in shipped() if name.startswith("gauntlet")])
+def test_the_gauntlets_are_valid_and_only_the_quick_one_has_a_tuning_seed(name):
+    seeds = {cell.experiment.seed for cell in read_sweep(shipped()[name], ["data.path=."])}
+    assert seeds == ({0} if name == "gauntlet-quick" else {101, 102, 103})

@@ -1,5 +1,6 @@
 """The `simeon` command."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -24,6 +25,8 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    # PyTorch's idle threads would spin, and on a busy machine make a small model ten times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
         app()
     except SimeonError as error:

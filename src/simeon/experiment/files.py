@@ -14,6 +14,7 @@ from simeon.experiment.schema import Experiment
 from simeon.limits import MAX_EXTENDS, MAX_SETTINGS_BYTES
 
 T = TypeVar("T", bound=BaseModel)
+_PARTITION = "partition", "alpha", "shards", "size_spread"
 _PATHS = ("data", "path"), ("model", "factory")
 
 
@@ -58,12 +59,14 @@ def read_table(path: Path, depth: int = 0) -> dict[str, Any]:
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, table by table. Another attack's settings do not carry over."""
+    """`base` with `changes` laid over it, table by table, less what the changes make meaningless."""
+    if "name" in base and changes.get("name", base["name"]) != base["name"]:
+        base = {key: value for key, value in base.items() if key in _PARTITION}  # another attack or data set
+    if {"steps", "epochs"} & changes.keys():
+        base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}
     result = dict(base)
     for key, value in changes.items():
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        if both and key == "attack" and "name" in value:
-            both = value["name"] == base[key].get("name")
         result[key] = merged(base[key], value) if both else value
     return result
 
@@ -148,6 +151,8 @@ def validate(schema: type[T], table: Mapping[str, Any], source: object) -> T:
 
 def read_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
     table = read_table(path)
+    if "sweep" in table:
+        raise SettingError(f"{path} is a sweep: give it to `simeon sweep`")
     if not table:
         raise SettingError(f"{path} sets nothing; `simeon example demo` prints a file to start from")
     return validate(Experiment, merged(table, parse_overrides(overrides)), path)

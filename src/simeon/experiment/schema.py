@@ -69,6 +69,9 @@ class Data(Settings):
     def _check(self) -> Self:
         if self.path is None and self.name in ("images", "npz", "factory"):
             raise ValueError(f"{self.name} data needs a path")
+        for key, partition in (("alpha", "dirichlet"), ("shards", "sorted")):
+            if key in self.model_fields_set and "partition" not in self.model_fields_set:
+                raise ValueError(f'{key} does nothing without partition = "{partition}"')
         if self.path is not None and self.name == "digits":
             raise ValueError('a path needs a name that says what it is: "npz", "images" or "factory"')
         return self
@@ -85,6 +88,12 @@ class Training(Settings):
     batch_size: int = Field(32, gt=0, le=1_000_000)
     learning_rate: PositiveFloat = 0.1
     momentum: Fraction = 0.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if {"steps", "epochs"} <= self.model_fields_set:
+            raise ValueError("give steps or epochs, not both")
+        return self
 
 
 class Clients(Settings):

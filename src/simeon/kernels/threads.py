@@ -5,9 +5,14 @@ kernels release the GIL instead, and run on an ordinary pool.
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
 
 
 def thread_count() -> int:
@@ -23,8 +28,28 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="simeon")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
+@cache
+def _blas() -> tuple[Any, threading.Lock]:
+    return ThreadpoolController().select(user_api="blas"), threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):  # neither threads nor the locks that they hold survive a fork
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_blas.cache_clear)
+
+
+@contextmanager
+def quiet_blas() -> Iterator[None]:
+    """Keep BLAS on one thread. Its others would spin long after a small product, on the kernels' cores."""
+    blas, lock = _blas()
+    if not lock.acquire(blocking=False):  # the limit is the process's, so one caller at a time sets it
+        yield
+        return
+    try:
+        with blas.limit(limits=1):
+            yield
+    finally:
+        lock.release()
 
 
 def share(worker: Callable[[Iterator[int]], None], jobs: int) -> None:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
@@ -35,6 +36,7 @@ def run_cell(experiment: Experiment) -> Outcome:
 
 def _start_worker() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, just stop
     parent = multiprocessing.parent_process()
     assert parent is not None
 
@@ -85,7 +87,10 @@ def run_sweep(
             with _workers(min(jobs or thread_count(), len(waiting)), dask) as pool:
                 futures = {pool.submit(run_cell, run.experiment): run for run in waiting}
                 for done, future in enumerate(as_completed(futures), len(runs) - len(waiting) + 1):
-                    save_outcome(place / f"{futures[future].key}.json", future.result())
+                    run = futures[future]
+                    if isinstance(error := future.exception(), SimeonError):
+                        raise SimeonError(f"scenario {run.scenario!r}, seed {run.experiment.seed}: {error}")
+                    save_outcome(place / f"{run.key}.json", future.result())
                     on_progress(done, len(runs))
     return read_rows(folder)
 
