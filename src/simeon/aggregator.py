@@ -116,17 +116,17 @@ class Aggregator:
     ) -> Result:
         """As `simeon.aggregate`, and remember the round. One that is refused changes nothing."""
         with self._lock:
-            result, self._memory = self._round(updates, base, examples, watched=True)
+            result, self._memory = self._round(updates, base, examples, remembered=True)
         return result
 
     def preview(
         self, updates: Updates, *, base: Model | None = None, examples: Examples | None = None
     ) -> Result:
         """What `aggregate` would return, without remembering it and with no alarm."""
-        return self._round(updates, base, examples, watched=False)[0]
+        return self._round(updates, base, examples, remembered=False)[0]
 
     def _round(
-        self, updates: Updates, base: Model | None, examples: Examples | None, watched: bool
+        self, updates: Updates, base: Model | None, examples: Examples | None, remembered: bool
     ) -> tuple[Result, Memory]:
         from simeon.kernels.cpu import UnsoundRowsError  # Numba is slow to import, so not before now
 
@@ -139,7 +139,7 @@ class Aggregator:
             self._check_quorum(found)
             assert found.layout is not None
             try:
-                return self._combine(found, sizes, watched)
+                return self._combine(found, sizes, remembered)
             except UnsoundRowsError as unsound:
                 # The passes screen values as they go. The rule is pure, so just go again.
                 clients = list(found.replies)
@@ -180,30 +180,27 @@ class Aggregator:
         raise QuorumError(f"{need}, and has {len(found.replies)}{''.join(causes[:3])}{more}", found.rejected)
 
     def _combine(
-        self, found: Screened, sizes: Mapping[ClientId, float], watched: bool
+        self, found: Screened, sizes: Mapping[ClientId, float], remembered: bool
     ) -> tuple[Result, Memory]:
         from simeon.alarm import watch
         from simeon.kernels.threads import quiet_blas
         from simeon.passes import Passes
 
-        layout, ids, memory, anchor = found.layout, tuple(found.replies), self._memory, None
+        layout, ids, memory = found.layout, tuple(found.replies), self._memory
         assert layout is not None
-        if self.rule.anchored:
-            anchor = memory.overall.get("anchor", np.zeros(layout.dimension, layout.precision))
-            if anchor.size != layout.dimension:
-                raise ModelError(
-                    f"the model has {layout.dimension:,} values, but had {anchor.size:,} last round"
-                )
-        passes = Passes(layout, list(found.replies.values()), found.base, anchor)
+        anchor = memory.overall.get("anchor")
+        if anchor is not None and anchor.size != layout.dimension:
+            raise ModelError(f"the model has {layout.dimension:,} values, but had {anchor.size:,} last round")
+        passes = Passes(layout, list(found.replies.values()), found.base, self.rule.anchored, anchor)
         smallest = min(sizes.values(), default=1.0)
         cohort = Cohort(ids, layout.dimension, passes.gram, np.array([sizes.get(c, smallest) for c in ids]))
         with quiet_blas() if len(ids) in _BLAS_THREADS_WASTED else nullcontext():
             plan, memory = self.rule.plan(cohort, memory)
         _check_plan(plan, len(ids), self.rule)
         tensors = passes.apply(plan)
-        if anchor is not None:
+        if self.rule.anchored and remembered:
             memory = memory.noting(anchor=passes.update(tensors))
-        alarm, memory = watch(layout, tensors, found.base, memory) if watched else (None, memory)
+        alarm, memory = watch(layout, tensors, found.base, memory) if remembered else (None, memory)
         value = layout.build(tensors)
         if not isinstance(plan, Weighted):
             return Result(value, None, found.rejected, alarm=alarm), memory

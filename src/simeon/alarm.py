@@ -5,7 +5,8 @@ No rule can resist a colluding majority, but the jump that it causes can be seen
 
 import numpy as np
 
-from simeon.kernels.cpu import Rows
+from simeon.errors import ModelError
+from simeon.kernels.cpu import Rows, UnsoundRowsError
 from simeon.models.layout import Layout
 from simeon.rules.memory import Memory
 from simeon.types import Array
@@ -20,7 +21,10 @@ def watch(
 ) -> tuple[str | None, Memory]:
     """Compare the aggregated update with the last one that raised no alarm."""
     models = [model[: layout.floats] for model in ([aggregate] if base is None else [aggregate, base])]
-    length = np.sqrt(Rows(models, layout.precision).gram(np.array([0]), centre=1)[0, 0])
+    try:
+        length = np.sqrt(Rows(models, layout.precision).gram(np.array([0]), centre=1)[0, 0])
+    except UnsoundRowsError:
+        raise ModelError(f"the rule's result is unusable: {layout.fault(aggregate)}") from None
     stride = layout.dimension // _SAMPLE | 1
     sample, *start = (
         np.concatenate([tensor.reshape(-1)[::stride].astype(float) for tensor in model]) for model in models

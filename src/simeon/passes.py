@@ -21,18 +21,24 @@ class Passes:
     """
 
     def __init__(
-        self, layout: Layout, replies: Sequence[list[Array]], base: list[Array] | None, anchor: Array | None
+        self,
+        layout: Layout,
+        replies: Sequence[list[Array]],
+        base: list[Array] | None,
+        anchored: bool,
+        anchor: Array | None,
     ) -> None:
         self._layout, self._replies, self._base = layout, replies, base
         rows = [model[: layout.floats] for model in (replies if base is None else [*replies, base])]
-        points = list(range(len(replies)))
-        if anchor is not None:  # an update, whereas the rows are models
-            points.append(len(rows))
-            rows.append(layout.split(anchor.copy()))
+        self._spare = None if anchor is None else anchor.copy()
+        if self._spare is not None:  # the anchor is an update, whereas the rows are models
+            rows.append(layout.split(self._spare))
             for part, start in zip(rows[-1], base or [], strict=False):
                 part += start
         self._rows = Rows(rows, layout.precision)
-        self._points = np.array([*points, self._rows.zero if base is None else len(replies)])
+        origin = self._rows.zero if base is None else len(replies)
+        anchors = [origin if anchor is None else len(rows) - 1] * anchored
+        self._points = np.array([*range(len(replies)), *anchors, origin])
         self._measured = False
 
     def gram(self) -> Gram:
@@ -126,8 +132,10 @@ class Passes:
             mend_variance(variance, weighted_median(sent, np.ones_like(say)))
 
     def update(self, aggregate: list[Array]) -> Array:
-        """The aggregate less the base, as one vector: the next round's anchor."""
-        vector = np.empty(self._layout.dimension, self._layout.precision)
+        """The aggregate less the base, as one vector: the next anchor. It reuses this one's room, so call it last."""
+        vector = (
+            np.empty(self._layout.dimension, self._layout.precision) if self._spare is None else self._spare
+        )
         for i, part in enumerate(self._layout.split(vector)):
             part[...] = aggregate[i]
             if self._base is not None:

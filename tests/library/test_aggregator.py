@@ -59,6 +59,11 @@ def test_an_unsound_plan_is_refused(plan):
         simeon.aggregate(federation(0, 3), rule=Fixed(plan))
 
 
+def test_a_result_out_of_range_is_not_blamed_on_a_client():
+    with pytest.raises(simeon.ModelError, match="the rule's result is unusable"):
+        simeon.Aggregator(Fixed(rules.Weighted(np.full(3, 1e20)))).aggregate(federation(0, 3))
+
+
 def test_a_reply_with_no_weight_is_still_screened():
     class FirstTwo(rules.Rule):
         def plan(self, cohort, memory):

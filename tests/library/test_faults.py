@@ -34,6 +34,7 @@ FAULTS = {
     "same size": (changed(weight=np.zeros((8, 6), np.float32)), "shape (8, 6), not (6, 8)"),
     "broadcasts": (changed(weight=np.zeros(8, np.float32)), "shape (8,), not (6, 8)"),
     "vast view": (changed(weight=np.broadcast_to(np.float32(0), 10**15)), "has shape"),
+    "vast integers": (lambda _: np.broadcast_to(0, 10**15), "a single array"),
     "missing": (lambda model: {k: v for k, v in model.items() if k != "bias"}, "'bias' is missing"),
     "extra": (changed(spare=np.zeros(1)), "'spare' is not in the model"),
     "complex": (changed(bias=np.zeros(6, complex)), "complex128"),

@@ -42,7 +42,9 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert python(code) == "1000000.0 1000000.0 1000000.0"
 
 
-@pytest.mark.parametrize("rule", ["simeon", "mean", "median", "bulyan", "arc+nnm+trimmed-mean"])
+@pytest.mark.parametrize(
+    "rule", ["simeon", "mean", "median", "bulyan", "centered-clipping", "arc+nnm+trimmed-mean"]
+)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_extra_memory_is_the_output_and_a_tenth_of_the_input(rule, dtype):
     updates = list(federation(0, 20, 500_000, dtype))

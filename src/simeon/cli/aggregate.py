@@ -60,7 +60,7 @@ def aggregate(
         start = read_model(base) if base else None
     except ModelError as error:
         raise ModelError(f"the base model {base} is unusable: {error}") from None
-    result = aggregator.aggregate(read_replies(sites), base=start)
+    result = (aggregator.aggregate if state else aggregator.preview)(read_replies(sites), base=start)
     # The files are mapped and read twice: one that changed could have shown the rule other values.
     if changed := [path for path, stamp in _stamps(inputs).items() if stamp != before[path]]:
         raise FileError(f"{changed[0]} changed while it was being read; nothing was written")

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from simeon.errors import ModelError
-from simeon.limits import MAX_TENSORS
+from simeon.limits import MAX_TENSORS, MAX_VALUES
 from simeon.types import Array, Model
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -43,7 +43,7 @@ def as_array(name: Hashable, value: Any) -> Array:
         if isinstance(value, np.ndarray | np.generic | Real) or _is_numbers(value):
             array = np.asarray(value)
             return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, MemoryError) as error:
         raise ModelError(f"{label(name)} is not a dense array of numbers ({error!s:.120})") from None
     kind = type(value).__name__
     if name is None:
@@ -82,7 +82,7 @@ class Tensors:
             value if type(value) is np.ndarray and value.dtype.isnative else as_array(name, value)
             for name, value in zip(names, values, strict=True)
         ]
-        if names == (None,) and arrays[0].dtype.kind in "iu":
+        if names == (None,) and arrays[0].dtype.kind in "iu" and arrays[0].size <= MAX_VALUES:
             arrays = [arrays[0].astype(np.float64)]  # a lone array is data, never a counter
         signature = names, tuple(map(_SHAPE, arrays)), tuple(map(_DTYPE, arrays))
         first: Any = next(iter(values), None)
