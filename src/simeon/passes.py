@@ -132,7 +132,7 @@ class Passes:
             mend_variance(variance, weighted_median(sent, np.ones_like(say)))
 
     def update(self, aggregate: list[Array]) -> Array:
-        """The aggregate less the base, as one vector: the next anchor. It reuses this one's room, so call it last."""
+        """The next anchor: the aggregate less the base. It overwrites this round's, so call it last."""
         vector = (
             np.empty(self._layout.dimension, self._layout.precision) if self._spare is None else self._spare
         )

@@ -19,7 +19,7 @@ SMALL = """
 rounds = 6
 rules = ["simeon", "centered-clipping"]
 training.steps = 2
-server.learning_rate = 0.8
+server.optimizer = "yogi"
 clients = { count = 8, momentum = 0.5, dropout = 0.1 }
 attackers.count = 2
 attack = { name = "search", probes = 9 }

@@ -1,8 +1,10 @@
 """The built-in data sets, and users' own."""
 
 import functools
+import hashlib
 import http.server
 import os
+import tarfile
 import threading
 
 import numpy as np
@@ -11,8 +13,8 @@ from PIL import Image
 
 import simeon
 from simeon.experiment.schema import Data, Experiment
-from simeon.lab import sources
 from simeon.lab.data import load_dataset
+from simeon.lab.sources import public
 
 
 def load(name, path):
@@ -21,16 +23,16 @@ def load(name, path):
 
 @pytest.fixture
 def fashion():
-    if not sources.FASHION_DEBIAN.is_dir():
+    if not public.FASHION_DEBIAN.is_dir():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
             "needs Debian's dataset-fashion-mnist"
         )
-    return sources.FASHION_DEBIAN
+    return public.FASHION_DEBIAN
 
 
 @pytest.fixture
 def serve(monkeypatch, tmp_path):
-    """Stand in, on loopback, for the site that Fashion-MNIST comes from."""
+    """Stand in, on loopback, for the sites that public data comes from."""
     servers = []
 
     def start(folder):
@@ -38,9 +40,10 @@ def serve(monkeypatch, tmp_path):
         servers.append(server := http.server.HTTPServer(("127.0.0.1", 0), handler))
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(sources, "FASHION_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(sources, "FASHION_DEBIAN", tmp_path / "none")
-        monkeypatch.setattr(sources, "user_cache_path", lambda _: tmp_path / "cache")
+        monkeypatch.setattr(public, "FASHION_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(public, "CIFAR_URL", f"http://127.0.0.1:{server.server_port}/cifar.tar.gz")
+        monkeypatch.setattr(public, "FASHION_DEBIAN", tmp_path / "none")
+        monkeypatch.setattr(public, "user_cache_path", lambda _: tmp_path / "cache")
 
     yield start
     for server in servers:
@@ -50,18 +53,44 @@ def serve(monkeypatch, tmp_path):
 
 def test_fashion_mnist_is_downloaded_once(fashion, serve, tmp_path):
     serve(fashion)
-    inputs, labels, test_inputs, _ = sources.fashion_mnist(None)
-    assert (inputs.shape, len(test_inputs)) == ((60_000, 1, 28, 28), 10_000)
+    first = public.fashion_mnist(Data())
+    assert (first.inputs.shape, first.test.sum()) == ((70_000, 1, 28, 28), 10_000)
     serve(tmp_path)  # which has nothing
-    assert (sources.fashion_mnist(None)[1] == labels).all()
+    assert (public.fashion_mnist(Data()).labels == first.labels).all()
 
 
-def test_a_download_with_the_wrong_checksum_is_not_kept(serve, tmp_path):
-    (tmp_path / "train-images-idx3-ubyte.gz").touch()
+def test_cifar10_is_read_from_an_archive_in_the_official_layout_if_its_checksum_holds(
+    serve, tmp_path, monkeypatch
+):
+    with tarfile.open(tmp_path / "cifar.tar.gz", "w:gz") as archive:
+        for label, name in enumerate(["test_batch", *(f"data_batch_{i}" for i in (5, 4, 3, 2, 1))]):
+            (tmp_path / name).write_bytes(bytes([label] + [10] * 1024 + [20] * 1024 + [30] * 1024))
+            archive.add(tmp_path / name, f"cifar-10-batches-bin/{name}.bin")
     serve(tmp_path)
     with pytest.raises(simeon.FileError, match="checksum"):
-        sources.fashion_mnist(None)
-    assert not list((tmp_path / "cache" / "fashion-mnist").iterdir())
+        public.cifar10(Data())
+    assert not list((tmp_path / "cache").iterdir())
+    monkeypatch.setattr(
+        public, "CIFAR_SHA256", hashlib.sha256((tmp_path / "cifar.tar.gz").read_bytes()).hexdigest()
+    )
+    found = public.cifar10(Data())
+    assert found.labels.tolist() == ["dog", "deer", "cat", "bird", "automobile", "airplane"]
+    assert found.test.tolist() == [False] * 5 + [True]
+    assert (found.inputs.transpose(0, 2, 3, 1) == [10, 20, 30]).all()
+
+
+@pytest.mark.parametrize(
+    ("made", "sizes"),
+    [("x, y", (16, 4)), ("Pairs(x, y)", (16, 4)), ("Pairs(x, y), Subset(Pairs(x, y), [0, 1])", (20, 2))],
+)
+def test_a_factory_gives_arrays_or_torch_data_sets(tmp_path, made, sizes):
+    (tmp_path / "mine.py").write_text(
+        "import torch\nfrom torch.utils.data import Subset, TensorDataset as Pairs\n"
+        f"x, y = torch.eye(20), torch.arange(20) % 2\ndef make(): return {made}"
+    )
+    data = load("factory", f"{tmp_path}/mine.py:make")
+    assert (len(data.labels), len(data.test_labels)) == sizes
+    assert (data.inputs.argmax(1) % 2 == data.labels).all()
 
 
 def test_an_image_folder(tmp_path):
@@ -88,6 +117,7 @@ def test_text_labels_and_gaps_are_numbered(tmp_path):
         ({"inputs": np.eye(10)}, "needs the arrays x and y"),
         ({"x": np.eye(10), "y": np.arange(9)}, "one label each"),
         ({"x": np.eye(10), "y": np.arange(10) / 3}, "fractions"),
+        ({"x": np.eye(10), "y": np.arange(10)}, "is the label a class"),
         ({"x": np.eye(10), "y": np.zeros(10)}, "only one class"),
         ({"x": np.eye(10) * np.nan, "y": np.arange(10) % 2}, "holds NaN"),
         ({"x": np.eye(10), "y": np.arange(10).astype(object)}, "cannot read"),

@@ -11,11 +11,10 @@ import simeon
 from simeon.attacks import AnyAttack, Backdoor, LabelFlip
 from simeon.experiment.files import merged, validate
 from simeon.experiment.schema import Data, Experiment, Training
-from simeon.federation.server import Server
 from simeon.lab.data import load_dataset
 from simeon.lab.networks import build_network, weights_of
 from simeon.lab.partitions import partition
-from simeon.lab.roster import roster
+from simeon.lab.roster import Roster
 from simeon.lab.simulation import Simulation
 from simeon.lab.training import Job, Trainer
 from simeon.privacy import clear
@@ -63,7 +62,9 @@ def test_a_client_without_data_is_refused(clients, data):
         partition(LABELS, clients, data, seed=1)
 
 
-@pytest.mark.parametrize("training", [Training(steps=4), Training(epochs=2, batch_size=8, momentum=0.9)])
+@pytest.mark.parametrize(
+    "training", [Training(steps=4), Training(epochs=2, batch_size=8, momentum=0.9, proximal=0.3)]
+)
 @pytest.mark.parametrize("attack", [None, LabelFlip(), Backdoor(constrain=0.5, size=2)])
 def test_training_together_equals_torchs_own_sgd(training, attack, random):
     settings = experiment(model={"hidden": [16, 12]})
@@ -77,19 +78,31 @@ def test_training_together_equals_torchs_own_sgd(training, attack, random):
             assert (alone != model[name]).any()
 
 
-def test_the_global_learning_rate_blends_and_keeps_variances_positive():
-    model = {"w": np.float32([0]), "running_var": np.float32([4, 4]), "count": np.array(1)}
-    aggregate = {"w": np.float32([1]), "running_var": np.float32([1, 3]), "count": np.array(2)}
-    assert_same_model(Server(learning_rate=2.0).step(model, aggregate), aggregate | {
-        "w": np.float32([2]), "running_var": np.float32([1, 2])
-    })  # fmt: skip
+def test_fedprox_keeps_local_models_nearer_the_global_one():
+    def moved(proximal):
+        run = simulation(rounds=1, training={"steps": 20, "proximal": proximal})
+        before = run.coordinator.model["1.weight"]
+        run.run()
+        return np.linalg.norm(run.coordinator.model["1.weight"] - before)
+
+    assert moved(2.0) < 0.5 * moved(0.0)
+
+
+def test_fine_tuning_helps_sites_with_skewed_labels():
+    run = simulation(
+        data={"partition": "sorted"}, training={"fine_tune": 3}, attackers={"count": 2}, attack="echo"
+    )
+    run.run()
+    scores = [score for _, _, score in run.fine_tune()]
+    assert len(scores) == 8
+    assert np.mean([s["tuned"] for s in scores]) > 0.85 > 0.6 > np.mean([s["global"] for s in scores])
 
 
 def test_the_roster_follows_the_schedule():
     schedule = {"count": 1, "sybils": 1, "join": 3, "start": 2, "stop": 5, "rename_every": 3}
     settings = experiment(clients={"count": 3, "late": 1, "join": 2}, attackers=schedule, attack="echo")
     seen = [
-        " ".join(name[8:] + "!" * member.attacking for name, member in roster(settings, r).items())
+        " ".join(name[8:] + "!" * member.attacking for name, member in Roster(settings).present(r).items())
         for r in range(1, 7)
     ]
     assert seen == ["0 1 2", "0 1 2! 3", "0 1 2! 3 4!", "0 1 2.1! 3 4!", "0 1 2.1 3 4", "0 1 2.1 3 4.1"]

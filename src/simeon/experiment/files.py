@@ -3,6 +3,7 @@
 import hashlib
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -10,11 +11,10 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from simeon.errors import FileError, SettingError, unknown
-from simeon.experiment.schema import Experiment
+from simeon.experiment.schema import PARTITION_KEYS, Experiment
 from simeon.limits import MAX_EXTENDS, MAX_SETTINGS_BYTES
 
 T = TypeVar("T", bound=BaseModel)
-_PARTITION = "partition", "alpha", "shards", "size_spread"
 _PATHS = ("data", "path"), ("model", "factory")
 
 
@@ -61,7 +61,9 @@ def read_table(path: Path, depth: int = 0) -> dict[str, Any]:
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`base` with `changes` laid over it, table by table, less what the changes make meaningless."""
     if "name" in base and changes.get("name", base["name"]) != base["name"]:
-        base = {key: value for key, value in base.items() if key in _PARTITION}  # another attack or data set
+        base = {
+            key: value for key, value in base.items() if key in PARTITION_KEYS
+        }  # another attack or data set
     if {"steps", "epochs"} & changes.keys():
         base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}
     result = dict(base)
@@ -160,29 +162,33 @@ def read_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
 
 def identity(experiment: Experiment) -> dict[str, Any]:
     """All that decides an experiment's results. The user's own files count by content, not by place."""
-    table = experiment.model_dump(mode="json", exclude_defaults=False)
+    table = experiment.model_dump(mode="json")
     for section, key in _PATHS:
         if (value := table[section][key]) is not None:
             file, _, function = value.rpartition(":") if ".py:" in value else (value, "", "")
-            table[section][key] = f"{Path(file).name}:{function} {_digest(Path(file))}"
+            files = table_files(Path(file)) if table[section].get("name") == "csv" else [Path(file)]
+            try:
+                digests = [f"{path.name}:{_digest(path, path.stat().st_ctime_ns)}" for path in files]
+            except OSError as error:
+                raise FileError(f"cannot read {error.filename}: {error.strerror}") from error
+            table[section][key] = " ".join([*digests, function]).strip()
     return table
 
 
-_digests: dict[tuple[Path, int], str] = {}
+def table_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's CSV files without the litter that other programs leave."""
+    if not path.is_dir():
+        return [path]
+    return sorted(
+        file for file in path.iterdir() if file.suffix.lower() == ".csv" and file.name[0] not in ".~"
+    )
 
 
-def _digest(path: Path) -> str:
-    """Of a file's bytes, or of the names and sizes in a folder."""
-    try:
-        key = path, path.stat().st_mtime_ns
-        if key not in _digests:
-            if path.is_dir():
-                listing = sorted((str(p.relative_to(path)), p.stat().st_size) for p in path.rglob("*.*"))
-                digest = hashlib.sha256(repr(listing).encode())
-            else:
-                with path.open("rb") as file:
-                    digest = hashlib.file_digest(file, "sha256")
-            _digests[key] = digest.hexdigest()[:16]
-        return _digests[key]
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from error
+@cache
+def _digest(path: Path, changed: int) -> str:
+    """Of a file's bytes, or of the names and sizes in a folder of images."""
+    if path.is_dir():
+        listing = sorted((str(p.relative_to(path)), p.stat().st_size) for p in path.rglob("*.*"))
+        return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from simeon.attacks import AnyAttack
+from simeon.errors import SettingError
 from simeon.federation.server import Server
 from simeon.limits import MAX_CLIENTS, MAX_POPULATION, MAX_ROUNDS
 from simeon.rules.base import Rule
@@ -57,9 +58,16 @@ Rules = Annotated[
 AttackChoice = Annotated[AnyAttack, Field(discriminator="name"), BeforeValidator(_named)]
 
 
+PARTITION_KEYS = "partition", "alpha", "shards", "size_spread"
+
+
 class Data(Settings):
-    name: Literal["digits", "fashion-mnist", "images", "npz", "factory"] = "digits"
+    name: Literal["digits", "fashion-mnist", "cifar10", "images", "npz", "csv", "factory"] = "digits"
     path: str | None = None
+    label: str | None = None
+    site: str | None = None
+    categories: list[str] = []
+    ignore: list[str] = []
     partition: Literal["iid", "dirichlet", "sorted"] = "iid"
     alpha: PositiveFloat = 0.5
     shards: PositiveInt = 2
@@ -67,13 +75,17 @@ class Data(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.path is None and self.name in ("images", "npz", "factory"):
+        if self.path is None and self.name in ("images", "npz", "csv", "factory"):
             raise ValueError(f"{self.name} data needs a path")
         for key, partition in (("alpha", "dirichlet"), ("shards", "sorted")):
             if key in self.model_fields_set and "partition" not in self.model_fields_set:
                 raise ValueError(f'{key} does nothing without partition = "{partition}"')
         if self.path is not None and self.name == "digits":
-            raise ValueError('a path needs a name that says what it is: "npz", "images" or "factory"')
+            raise ValueError('a path needs a name that says what it is: "csv", "npz", "images" or "factory"')
+        if self.name == "csv" and not self.label:
+            raise ValueError("csv data needs label, the name of the column to predict")
+        if self.name != "csv" and (self.label or self.site or self.categories or self.ignore):
+            raise ValueError("label, site, categories and ignore are for csv data")
         return self
 
 
@@ -88,6 +100,8 @@ class Training(Settings):
     batch_size: int = Field(32, gt=0, le=1_000_000)
     learning_rate: PositiveFloat = 0.1
     momentum: Fraction = 0.0
+    proximal: NonNegativeFloat = 0.0
+    fine_tune: int = Field(0, ge=0, le=1_000)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -143,25 +157,42 @@ class Experiment(Settings):
         sampled = min(1, (self.clients.per_round or math.inf) / self.clients.count)
         return 0 if self.attackers.absent else math.ceil(self.attackers.count * sampled - 1e-9)
 
+    def for_sites(self, sites: int) -> "Experiment":
+        """For data that says which site each example is from: one client a site."""
+        founders = sites - self.clients.late - self.attackers.sybils
+        if ("count" in self.clients.model_fields_set and self.clients.count != founders) or founders < 2:
+            raise SettingError(
+                f"the data has {sites} sites, and the experiment has {self.population} clients"
+            )
+        if self.data.partition != "iid" or self.data.size_spread != 1:
+            raise SettingError("the data has its own sites, so it takes no partition and no size_spread")
+        fitted = self.model_copy(update={"clients": self.clients.model_copy(update={"count": founders})})
+        return fitted._checked()
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        return self._checked()
+
+    def _checked(self) -> Self:
         clients, attackers = self.clients, self.attackers
         if attackers.count >= clients.count:
-            raise ValueError(f"attackers.count must leave one of the {clients.count} clients honest")
+            raise SettingError(f"attackers.count must leave one of the {clients.count} clients honest")
         if clients.noisier > clients.count - attackers.count or (clients.noisier and not clients.noise):
-            raise ValueError("clients.noisier needs clients.noise above zero, and that many honest clients")
+            raise SettingError("clients.noisier needs clients.noise above zero, and that many honest clients")
         if self.attack is None and attackers.count + attackers.sybils and not attackers.absent:
-            raise ValueError("there are attackers, but no [attack] says what they do")
+            raise SettingError("there are attackers, but no [attack] says what they do")
         if self.attack is not None and "count" not in attackers.model_fields_set and not attackers.sybils:
-            raise ValueError("there is an [attack], but no attackers.count says how many make it")
+            raise SettingError("there is an [attack], but no attackers.count says how many make it")
         if attackers.stop is not None and attackers.stop <= attackers.start:
-            raise ValueError("attackers.stop must come after attackers.start")
+            raise SettingError("attackers.stop must come after attackers.start")
         if (clients.per_round or self.population) > MAX_CLIENTS:
-            raise ValueError(f"a round may have at most {MAX_CLIENTS:,} clients: set clients.per_round")
+            raise SettingError(f"a round may have at most {MAX_CLIENTS:,} clients: set clients.per_round")
         if len({choice.shown for choice in self.rules}) < len(self.rules):
-            raise ValueError("a rule is listed twice")
+            raise SettingError("a rule is listed twice")
         cohort = min(clients.per_round or math.inf, clients.count - attackers.absent * attackers.count)
         for rule in (choice.build(self.f) for choice in self.rules):
             if rule.quorum > cohort:
-                raise ValueError(f"{title(rule)} needs {rule.quorum} clients a round, and there are {cohort}")
+                raise SettingError(
+                    f"{title(rule)} needs {rule.quorum} clients a round, and there are {cohort}"
+                )
         return self

@@ -26,6 +26,7 @@ class Coordinator:
     per_round: int | None = None
     seed: int = 0
     round: int = 0
+    moments: dict[str, Array] = field(default_factory=dict)
 
     def cohort(self, carrier: Carrier, number: int) -> list[str]:
         sites = list(carrier.sites(number))
@@ -44,7 +45,7 @@ class Coordinator:
                 number, rejected={str(c): why for c, why in error.rejected.items()}, skipped=str(error)
             )
         else:
-            self.model = self.server.step(self.model, result.value)
+            self.model, self.moments = self.server.step(self.model, result.value, self.moments)
             entry = Round(
                 number, result.weights, result.rejected, result.reasons, result.alarm, result.iterations
             )
@@ -53,13 +54,13 @@ class Coordinator:
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
         header, memory = self.aggregator.snapshot()
-        return {"round": self.round, "aggregator": header}, nest("model", self.model) | nest(
-            "aggregator", memory
-        )
+        arrays = nest("model", self.model) | nest("aggregator", memory) | nest("server", self.moments)
+        return {"round": self.round, "aggregator": header}, arrays
 
     def restore(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         self.round, stored = header["round"], unnest("model", arrays)
         self.model = {name: stored[name] for name in self.model}
+        self.moments = unnest("server", arrays)
         self.aggregator = Aggregator.restore(
             header["aggregator"], unnest("aggregator", arrays), self.aggregator.rule
         )

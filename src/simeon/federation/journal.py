@@ -45,3 +45,8 @@ class Journal:
         self.record.append(self._log, entry)
         header, arrays = coordinator.snapshot()
         CHECKPOINT.save(self._checkpoint, header, arrays | nest("extra", extra))
+
+    def annotate(self, **facts: Any) -> None:
+        """Add to the record's header."""
+        self.record.header |= facts
+        self.record.write(self._log)

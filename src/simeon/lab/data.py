@@ -1,15 +1,16 @@
 """A classification data set, checked and ready to train on."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 
 from simeon.errors import SettingError
 from simeon.experiment.files import identity
-from simeon.experiment.schema import Experiment
+from simeon.experiment.schema import PARTITION_KEYS, Experiment
 from simeon.lab.sources import SOURCES
+from simeon.lab.sources.examples import Examples
 from simeon.types import Array
 
 
@@ -22,38 +23,58 @@ class Dataset:
     classes: int
     brightest: float
     """The largest input value, of which triggers are made."""
+    sites: dict[str, tuple[Array, Array]]
+    """Each site's training and test examples, if the data says where they are from."""
+    encoding: dict[str, Any]
+    """What someone needs to know to use a trained model."""
+
+
+_last: dict[str, Dataset] = {}  # a sweep's cells mostly share their data
 
 
 def load_dataset(experiment: Experiment) -> Dataset:
-    return _load(experiment.data.name, experiment.data.path, identity(experiment)["data"]["path"])
+    data = experiment.data
+    key = repr([value for name, value in identity(experiment)["data"].items() if name not in PARTITION_KEYS])
+    if key not in _last:
+        _last.clear()
+        _last[key] = _prepare(SOURCES[data.name](data), data.path)
+    return _last[key]
 
 
-@lru_cache(maxsize=1)  # a sweep's cells mostly share their data
-def _load(name: str, path: str | None, digest: str | None) -> Dataset:
-    inputs, labels, test_inputs, test_labels = SOURCES[name](path)
-    if not len(labels) or not len(test_labels) or inputs.shape[1:] != test_inputs.shape[1:]:
-        raise SettingError(
-            f"{path}: training inputs {inputs.shape} and test inputs {test_inputs.shape} do not match"
-        )
+def _prepare(examples: Examples, path: str | None) -> Dataset:
+    inputs, labels, test = examples.inputs, examples.labels, examples.test
+    if inputs.dtype.kind not in "fiub":
+        raise SettingError(f"{path}: inputs must be numbers, not {inputs.dtype}")
+    if inputs.dtype.kind == "f" and not (sound := abs(inputs) <= np.finfo(np.float32).max).all():
+        raise SettingError(f"{path}: example {np.argwhere(~sound)[0][0]} holds NaN or an infinity")
     if labels.dtype.kind == "f" and not (labels == np.round(labels)).all():
         raise SettingError(f"{path}: labels must name classes, and these have fractions or NaN")
-    classes = np.unique(labels)
-    if len(strange := np.setdiff1d(test_labels, classes)):
+    classes = np.unique(labels[~test])
+    if len(strange := np.setdiff1d(labels[test], classes)):
         raise SettingError(f"{path}: the test label {strange[0].item()!r} is not among the training labels")
     if len(classes) < 2:
         raise SettingError(f"{path}: the labels have only one class")
-    train, test = _floats(inputs, path), _floats(test_inputs, path)
+    if not test.any():
+        raise SettingError(
+            f"{path}: there are too few examples of each class to test on; is the label a class?"
+        )
+
+    encoding: dict[str, Any] = {"classes": classes.tolist(), "subtract": 0.0, "divide": 1.0}
+    if examples.columns:  # in float64, since a column may be large and vary little
+        mean, std = inputs[~test].mean(0), inputs[~test].std(0)
+        std[np.ptp(inputs[~test], axis=0) == 0] = 1
+        inputs = (inputs - mean) / std
+        encoding |= {"columns": examples.columns, "subtract": mean.tolist(), "divide": std.tolist()}
+    train, held = (torch.from_numpy(inputs[part].astype(np.float32, order="C")) for part in (~test, test))
     if inputs.dtype == np.uint8:  # pixels
-        mean, std = train.mean(), train.std()
-        train, test = train.sub_(mean).div_(std or 1), test.sub_(mean).div_(std or 1)
-    numbered, test_numbered = (torch.from_numpy(np.searchsorted(classes, y)) for y in (labels, test_labels))
-    return Dataset(train, numbered, test, test_numbered, len(classes), float(train.max()))
+        encoding |= {"subtract": float(train.mean()), "divide": float(train.std()) or 1.0}
+        train, held = (part.sub_(encoding["subtract"]).div_(encoding["divide"]) for part in (train, held))
 
-
-def _floats(inputs: Array, path: str | None) -> torch.Tensor:
-    if inputs.dtype.kind not in "fiub":
-        raise SettingError(f"{path}: inputs must be numbers, not {inputs.dtype}")
-    values = inputs.astype(np.float32, order="C")
-    if inputs.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        raise SettingError(f"{path}: example {np.argwhere(~finite)[0][0]} holds NaN or an infinity")
-    return torch.from_numpy(values)
+    sites = {}
+    if (origins := examples.sites) is not None:
+        for name in np.unique(origins).tolist():
+            sites[name] = np.flatnonzero(origins[~test] == name), np.flatnonzero(origins[test] == name)
+    numbered = torch.from_numpy(np.searchsorted(classes, labels))
+    return Dataset(
+        train, numbered[~test], held, numbered[test], len(classes), float(train.max()), sites, encoding
+    )

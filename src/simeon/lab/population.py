@@ -7,8 +7,7 @@ import numpy as np
 from simeon.aggregator import Aggregator
 from simeon.attacks import View
 from simeon.errors import QuorumError
-from simeon.experiment.schema import Experiment
-from simeon.lab.roster import Member, roster
+from simeon.lab.roster import Member, Roster
 from simeon.lab.training import Job, Trainer
 from simeon.limits import MAX_MAGNITUDE
 from simeon.models.layout import Layout
@@ -27,22 +26,23 @@ class Population(LocalCarrier):
 
     def __init__(
         self,
-        experiment: Experiment,
+        roster: Roster,
         trainer: Trainer,
         shards: Sequence[Array],
         defence: Callable[[], Aggregator],
     ) -> None:
         super().__init__(clear.site(self._answer))
-        self._experiment, self._trainer, self._shards, self._defence = (experiment, trainer, shards, defence)
+        self._roster, self._experiment = roster, roster.experiment
+        self._trainer, self._shards, self._defence = trainer, shards, defence
         self._answers: dict[str, tuple[Weights, int]] = {}
         self.attackers: list[str] = []
         """Who attacked in the last round."""
 
     def sites(self, round: int) -> list[str]:
-        return list(roster(self._experiment, round))
+        return list(self._roster.present(round))
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        first, members = messages[0], roster(self._experiment, messages[0].round)
+        first, members = messages[0], self._roster.present(messages[0].round)
         with np.errstate(all="ignore"):  # a model that an attack has ruined trains to NaN
             self._play(first.round, {m.recipient: members[m.recipient] for m in messages}, first.tensors)
         return super().exchange(messages)

@@ -1,5 +1,6 @@
 """Who takes part in an experiment, when, and under what name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from simeon.experiment.schema import Experiment
@@ -11,20 +12,35 @@ class Member:
     attacking: bool
 
 
-def roster(experiment: Experiment, round: int) -> dict[str, Member]:
+class Roster:
     """Members are numbered: honest founders, founding attackers, late honest clients, then sybils."""
-    clients, attackers = experiment.clients, experiment.attackers
-    digits = max(2, len(str(experiment.population - 1)))
-    striking = attackers.start <= round < (attackers.stop or round + 1)
-    members = {}
-    for index in range(experiment.population):
-        sybil = index >= clients.count + clients.late
-        malicious = sybil or clients.count - attackers.count <= index < clients.count
-        joins = attackers.join if sybil else clients.join if index >= clients.count else 1
-        if round < joins or (malicious and attackers.absent):
-            continue
-        name = f"client-{index:0{digits}}"
-        if malicious and attackers.rename_every and (life := (round - joins) // attackers.rename_every):
-            name += f".{life}"
-        members[name] = Member(index, malicious and striking)
-    return members
+
+    def __init__(self, experiment: Experiment, names: Sequence[str] = ()) -> None:
+        self.experiment = experiment
+        digits = max(2, len(str(experiment.population - 1)))
+        self.names = names or [f"client-{index:0{digits}}" for index in range(experiment.population)]
+        clients, attackers = experiment.clients, experiment.attackers
+        self._groups: list[tuple[range, int, bool]] = []  # members, first round, malicious
+        for count, joins, malicious in (
+            (clients.count - attackers.count, 1, False),
+            (attackers.count, 1, True),
+            (clients.late, clients.join, False),
+            (attackers.sybils, attackers.join, True),
+        ):
+            start = self._groups[-1][0].stop if self._groups else 0
+            self._groups.append((range(start, start + count), joins, malicious))
+
+    def honest(self) -> list[int]:
+        return [index for members, _, malicious in self._groups if not malicious for index in members]
+
+    def present(self, round: int) -> dict[str, Member]:
+        attackers = self.experiment.attackers
+        found: dict[str, Member] = {}
+        striking = attackers.start <= round < (attackers.stop or round + 1)
+        for members, joins, malicious in self._groups:
+            if round < joins or (malicious and attackers.absent):
+                continue
+            life = (round - joins) // attackers.rename_every if malicious and attackers.rename_every else 0
+            suffix = f".{life}" if life else ""
+            found |= {self.names[index] + suffix: Member(index, malicious and striking) for index in members}
+        return found

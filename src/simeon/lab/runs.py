@@ -16,8 +16,10 @@ from simeon.federation.journal import RECORD_FILE, Journal
 from simeon.federation.record import Record, Round
 from simeon.lab.simulation import Simulation
 from simeon.models.files import write_model
+from simeon.storage import Format, write_text
 
 MODEL_FILE = "model.safetensors"
+ENCODING = Format("input encoding", 1)
 
 
 @contextmanager
@@ -53,6 +55,7 @@ def run_experiment(
     if len({subfolder(rule.shown).lower() for rule in experiment.rules}) < len(experiment.rules):
         raise SettingError("two rules' labels differ only in case or punctuation, and would share a folder")
     whole = identity(experiment)
+    del whole["training"]["fine_tune"]  # it comes after the rounds, and so may change
     identities = {
         rule.shown: whole | {"rules": own, "rounds": None}
         for rule, own in zip(experiment.rules, whole["rules"], strict=True)
@@ -70,9 +73,21 @@ def run_experiment(
             for entry in simulation.rounds():
                 journal.commit(entry, simulation.coordinator, simulation.population.snapshot())
                 on_round(rule.shown, entry)
-            write_model(place / MODEL_FILE, simulation.coordinator.model)
+            _finish(simulation, journal, place)
             records.append(journal.record)
     return records
+
+
+def _finish(simulation: Simulation, journal: Journal, place: Path) -> None:
+    write_model(place / MODEL_FILE, simulation.coordinator.model)
+    write_text(place / "encoding.json", json.dumps(ENCODING.stamp(simulation.data.encoding), indent=1))
+    scores = {}
+    for number, (site, model, score) in enumerate(simulation.fine_tune()):
+        scores[site] = score
+        (place / "sites").mkdir(exist_ok=True)
+        write_model(place / "sites" / f"{number}-{subfolder(site)}.safetensors", model)
+    if scores:
+        journal.annotate(sites=scores)
 
 
 def _check_resumable(record: Record, identities: dict[str, Any], rounds: int, folder: Path) -> None:

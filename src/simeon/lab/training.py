@@ -78,7 +78,7 @@ class Trainer:
         network, settings = self._network.train(), self._settings
         load_weights(network, model)
         parameters = [p for p in network.parameters() if p.requires_grad]
-        proximal = attack.proximal if attack else 0.0
+        proximal = settings.proximal + (attack.proximal if attack else 0.0)
         starts = [p.detach().clone() for p in parameters] if proximal else []
         optimiser = torch.optim.SGD(parameters, lr=settings.learning_rate, momentum=settings.momentum)
         with torch.random.fork_rng([]):
@@ -100,7 +100,7 @@ class Trainer:
     ) -> list[dict[str, Array]]:
         """Backpropagation by hand over stacked weights: here autograd would cost more than the sums."""
         settings, n = self._settings, len(jobs)
-        proximal = attack.proximal if attack else 0.0
+        proximal = settings.proximal + (attack.proximal if attack else 0.0)
         plan = np.full((max(len(job.batches) for job in jobs), n, jobs[0].batches.shape[1]), -1)
         for i, job in enumerate(jobs):
             plan[: len(job.batches), i] = job.batches

@@ -14,6 +14,11 @@ def is_variance(name: Hashable) -> bool:
     return isinstance(name, str) and name.endswith(("running_var", "moving_variance"))
 
 
+def is_statistic(name: Hashable) -> bool:
+    """Whether it is such a layer's running mean or variance: measured, not learnt."""
+    return is_variance(name) or (isinstance(name, str) and name.endswith(("running_mean", "moving_mean")))
+
+
 def weighted_median(arrays: Sequence[Array], weights: Array) -> Array:
     """The lower weighted median of each element, so always a value that some client sent."""
     out = np.empty_like(arrays[0])

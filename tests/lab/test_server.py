@@ -1,0 +1,54 @@
+"""The server's optimisers."""
+
+import numpy as np
+import pytest
+import torch
+from flwr.common import FitRes, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server.strategy import FedAvgM, FedYogi
+from numpy.testing import assert_allclose
+from support import assert_same_model, federation
+
+from simeon.federation.server import Server
+
+START, *CHANGES = federation(0, 6, 20) / 100
+
+
+def follow(server):
+    model, moments = {"w": START}, {}
+    for change in CHANGES:
+        model, moments = server.step(model, {"w": model["w"] + change}, moments)
+    return model["w"]
+
+
+@pytest.mark.parametrize(
+    ("server", "strategy", "settings"),
+    [
+        (Server(learning_rate=0.5), FedAvgM, {"server_learning_rate": 0.5}),
+        (Server(momentum=0.9), FedAvgM, {"server_momentum": 0.9}),
+        (Server(optimizer="yogi"), FedYogi, {"eta": 0.01, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}),
+    ],
+)
+def test_agrees_with_flower(server, strategy, settings):
+    theirs, model = strategy(initial_parameters=ndarrays_to_parameters([START]), **settings), START
+    for round, change in enumerate(CHANGES, 1):
+        reply = FitRes(None, ndarrays_to_parameters([model + change]), 1, {})
+        (model,) = parameters_to_ndarrays(theirs.aggregate_fit(round, [(None, reply)], [])[0])
+    assert_allclose(follow(server), model)
+
+
+def test_adam_without_momentum_is_torchs_rmsprop():
+    weights = torch.tensor(START)
+    optimiser = torch.optim.RMSprop([weights], lr=0.01, alpha=0.99, eps=1e-3)
+    for change in CHANGES:
+        weights.grad = torch.tensor(-change)
+        optimiser.step()
+    assert_allclose(follow(Server(optimizer="adam", momentum=0.0)), weights)
+
+
+@pytest.mark.parametrize(
+    "server", [Server(learning_rate=3.0), Server(momentum=0.9), Server(optimizer="adam")]
+)
+def test_counters_and_running_statistics_are_never_overshot(server):
+    model = {"running_var": np.float16([4, 1e-3]), "count": np.array(1)}
+    aggregate = {"running_var": np.float16([1, 1e-4]), "count": np.array(2)}
+    assert_same_model(server.step(model, aggregate, {})[0], aggregate)
