@@ -44,6 +44,7 @@ def test_a_clean_file(tmp_path):
         "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
         CLEAN.replace("\n", ",,\n"),
         CLEAN.upper().replace(",", " , "),
+        CLEAN.replace("well", "ｗｅｌｌ.", 1),
         each_row(reversed),
         each_row(lambda cells: [f'"{cell}"' for cell in cells]),
         each_row(lambda cells: ["id", *cells]),

@@ -7,6 +7,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from itertools import product
@@ -27,8 +28,8 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def _key(text: str) -> str:
-    """Names and labels match whatever their case and spacing."""
-    return " ".join(text.split()).casefold()
+    """Names and labels match whatever their case, spacing, Unicode form or final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold().rstrip(".")
 
 
 @dataclass(frozen=True)
