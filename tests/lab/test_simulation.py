@@ -9,8 +9,9 @@ from support import assert_same_model
 
 import simeon
 from simeon.attacks import AnyAttack, Backdoor, LabelFlip
-from simeon.experiment.files import merged, validate
+from simeon.experiment.files import merged
 from simeon.experiment.schema import Data, Experiment, Training
+from simeon.experiment.validation import validate
 from simeon.lab.data import load_dataset
 from simeon.lab.networks import build_network, weights_of
 from simeon.lab.partitions import partition

@@ -29,6 +29,18 @@ def test_results_do_not_depend_on_threads_or_on_other_callers(rule, monkeypatch)
     assert all((a == b).all() for a, b in zip(alone * 6, together, strict=True))
 
 
+def test_threads_can_make_the_first_call_together_even_after_the_main_one_has_ended():
+    code = """
+import os, threading, numpy as np, simeon
+def work():
+    threading.main_thread().join()
+    os.write(1, b"%d " % simeon.aggregate(np.ones((8, 500_000), np.float32)).value.sum())
+for _ in range(4):
+    threading.Thread(target=work).start()
+"""
+    assert python(code).split() == ["500000"] * 4
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_a_forked_child_can_aggregate():
     code = """

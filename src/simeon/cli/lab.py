@@ -48,7 +48,7 @@ def run(
     """Run an experiment. Run it again to go on from where it stopped."""
     from simeon.experiment.files import locate, read_experiment
 
-    experiment, folder = (read_experiment(locate(file), overrides or []), folder or Path("runs", file.stem))
+    experiment, folder = read_experiment(locate(file), overrides or []), folder or Path("runs", file.stem)
     require("simeon.lab.runs", "lab")
     from simeon.lab.runs import MODEL_FILE, run_experiment, subfolder
     from simeon.report.pages import percent
@@ -77,9 +77,8 @@ def run(
     ]
     print_table(["rule", *metrics, "attackers' weight", "model"], rows, left=(0, len(metrics) + 2))
     for record in records:
-        if skipped := [entry for entry in record.rounds if entry.skipped]:
-            first = skipped[0]
-            errors.print(plain(f"{record.header['rule']} skipped {len(skipped)} rounds: {first.skipped}"))
+        if skipped := [entry.skipped for entry in record.rounds if entry.skipped]:
+            errors.print(plain(f"{record.header['rule']} skipped {len(skipped)} rounds: {skipped[0]}"))
     output.print(plain(f"Report: {write_run_report(folder, records)}"))
 
 

@@ -58,6 +58,7 @@ Rules = Annotated[
 AttackChoice = Annotated[AnyAttack, Field(discriminator="name"), BeforeValidator(_named)]
 
 
+PATH_KEYS = ("data", "path"), ("model", "factory")
 PARTITION_KEYS = "partition", "alpha", "shards", "size_spread"
 
 

@@ -13,8 +13,10 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from simeon.attacks import Backdoor
 from simeon.errors import SettingError, unknown
-from simeon.experiment.files import anchored, identity, merged, parse_overrides, read_table, validate
+from simeon.experiment.files import anchored, merged, parse_overrides, read_table
+from simeon.experiment.identity import identity
 from simeon.experiment.schema import AttackChoice, Experiment, Rules
+from simeon.experiment.validation import validate
 from simeon.limits import MAX_CELLS
 from simeon.settings import Settings
 

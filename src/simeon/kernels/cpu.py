@@ -118,6 +118,7 @@ class Rows:
         settings: tuple[Any, ...],
         out: Sequence[Array],
     ) -> None:
+        self._out = out  # after Ctrl-C, another thread may still be writing to it
         extra = (*settings, _table([out], self._offsets))
         # Last job first: the end of the data is still in cache from the Gram pass.
         jobs = range(_jobs(len(rows), self.width))[::-1]

@@ -4,11 +4,11 @@ Numba's own threading layers each fail either after a fork or under concurrent c
 kernels release the GIL instead, and run on an ordinary pool.
 """
 
+import concurrent.futures
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -24,8 +24,8 @@ def thread_count() -> int:
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="simeon")
+def _pool() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="simeon")
 
 
 @cache
@@ -56,7 +56,9 @@ def share(worker: Callable[[Iterator[int]], None], jobs: int) -> None:
     """Run `worker` here and on spare threads. All draw job numbers from one iterator."""
     numbers = iter(range(jobs))
     spare = min(thread_count(), jobs) - 1 if jobs > 1 else 0
-    futures = [_pool().submit(worker, numbers) for _ in range(spare)]
+    futures: list[concurrent.futures.Future[None]] = []
+    with suppress(RuntimeError):  # once the main thread has ended, there are no spare threads to be had
+        futures.extend(_pool().submit(worker, numbers) for _ in range(spare))
     try:
         worker(numbers)
     finally:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from simeon.errors import SettingError
-from simeon.experiment.files import identity
+from simeon.experiment.identity import identity
 from simeon.experiment.schema import PARTITION_KEYS, Experiment
 from simeon.lab.sources import SOURCES
 from simeon.lab.sources.examples import Examples

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from simeon.errors import FileError, SettingError
-from simeon.experiment.files import identity
+from simeon.experiment.identity import identity
 from simeon.experiment.schema import Experiment
 from simeon.federation.journal import RECORD_FILE, Journal
 from simeon.federation.record import Record, Round

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from simeon.errors import FileError, unknown
-from simeon.experiment.files import table_files
+from simeon.experiment.identity import table_files
 from simeon.experiment.schema import Data
 from simeon.lab.sources.examples import Examples, hold_out
 from simeon.limits import MAX_CATEGORIES, MAX_TABLE_BYTES

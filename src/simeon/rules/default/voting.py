@@ -22,9 +22,10 @@ def quantile(values: Array, weights: Array, level: float = 0.5, hollow: bool = F
     `hollow` leaves out a matrix's diagonal.
     """
     order = values.argsort(-1)
-    below = (weights[order] * (order != np.arange(len(order))[:, None]) if hollow else weights[order]).cumsum(
-        -1
-    )
+    weights = weights[order]
+    if hollow:
+        weights[order == np.arange(len(order))[:, None]] = 0
+    below = weights.cumsum(-1)
     inside = np.minimum(np.maximum(below * (10 / (below[..., -1:] + TINY)) - (10 * level - 0.5), 0), 1)
     inside[..., 1:] -= inside[..., :-1].copy()
     found: Array = np.vecdot(inside, np.sort(values, -1))
