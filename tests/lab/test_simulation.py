@@ -100,13 +100,13 @@ def test_fine_tuning_helps_sites_with_skewed_labels():
 
 
 def test_the_roster_follows_the_schedule():
-    schedule = {"count": 1, "sybils": 1, "join": 3, "start": 2, "stop": 5, "rename_every": 3}
+    schedule = {"count": 1, "sybils": 1, "join": 3, "start": 2, "stop": 5, "rest_every": 3, "rename_every": 3}
     settings = experiment(clients={"count": 3, "late": 1, "join": 2}, attackers=schedule, attack="echo")
     seen = [
         " ".join(name[8:] + "!" * member.attacking for name, member in Roster(settings).present(r).items())
         for r in range(1, 7)
     ]
-    assert seen == ["0 1 2", "0 1 2! 3", "0 1 2! 3 4!", "0 1 2.1! 3 4!", "0 1 2.1 3 4", "0 1 2.1 3 4.1"]
+    assert seen == ["0 1 2", "0 1 2! 3", "0 1 2 3 4", "0 1 2.1! 3 4!", "0 1 2.1 3 4", "0 1 2.1 3 4.1"]
 
 
 def test_sampling_and_drop_outs():

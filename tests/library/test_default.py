@@ -112,6 +112,13 @@ def test_a_site_that_recovers_is_readmitted(random):
     assert 20 * rounds(8, lambda: honest(random, 20), aggregator).weights[0] > 0.9
 
 
+def test_it_is_readmitted_also_once_there_is_no_consensus_left(random):
+    aggregator, flip = simeon.Aggregator(), np.r_[-1, [1] * 19][:, None]
+    rounds(3, lambda: cliques(random) + 3 * flip, aggregator)
+    assert 20 * rounds(15, lambda: cliques(random), aggregator).weights[0] < 0.05
+    assert 20 * rounds(12, lambda: cliques(random) * flip, aggregator).weights[0] > 0.9
+
+
 @pytest.mark.parametrize(("founders", "newcomers"), [(5, 1), (20, 1), (20, 4)])
 def test_honest_newcomers_have_normal_weight_within_five_rounds(founders, newcomers, random):
     aggregator, n = simeon.Aggregator(), founders + newcomers

@@ -130,6 +130,7 @@ class Attackers(Settings):
     join: PositiveInt = 1
     start: PositiveInt = 1
     stop: PositiveInt | None = None
+    rest_every: PositiveInt | None = None
     rename_every: PositiveInt | None = None
     absent: bool = False
 

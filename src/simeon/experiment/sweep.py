@@ -27,6 +27,7 @@ NO_ATTACK = "none"
 class Schedule(Settings):
     start: PositiveInt | None = None
     stop: PositiveInt | None = None
+    rest_every: PositiveInt | None = None
     rename_every: PositiveInt | None = None
 
 

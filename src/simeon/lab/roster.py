@@ -37,6 +37,7 @@ class Roster:
         attackers = self.experiment.attackers
         found: dict[str, Member] = {}
         striking = attackers.start <= round < (attackers.stop or round + 1)
+        striking &= not attackers.rest_every or round % attackers.rest_every > 0
         for members, joins, malicious in self._groups:
             if round < joins or (malicious and attackers.absent):
                 continue

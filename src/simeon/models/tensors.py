@@ -2,7 +2,8 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from operator import attrgetter
@@ -52,6 +53,16 @@ def as_array(name: Hashable, value: Any) -> Array:
     raise ModelError(f"{label(name)} is of type {kind}, not an array")
 
 
+def _as_arrays(names: Iterable[Hashable], values: Any) -> list[Array]:
+    if is_torch(next(iter(values), None)):
+        with suppress(TypeError, RuntimeError):  # plain tensors on the host, at a third of the cost
+            return list(map(sys.modules["torch"].Tensor.numpy, values))
+    return [
+        value if type(value) is np.ndarray and value.dtype.isnative else as_array(name, value)
+        for name, value in zip(names, values, strict=True)
+    ]
+
+
 def _is_numbers(value: Any) -> bool:
     """Whether this is plain Python data, such as [[1, 2], [3, 4]]."""
     for _ in range(32):
@@ -78,10 +89,7 @@ class Tensors:
         if type(model) is np.ndarray and model.dtype in FLOATS:
             return cls(model, (None,), [model], ((None,), (model.shape,), (model.dtype,)), (np.ndarray, None))
         names, values = _items(model)
-        arrays = [
-            value if type(value) is np.ndarray and value.dtype.isnative else as_array(name, value)
-            for name, value in zip(names, values, strict=True)
-        ]
+        arrays = _as_arrays(names, values)
         if names == (None,) and arrays[0].dtype.kind in "iu" and arrays[0].size <= MAX_VALUES:
             arrays = [arrays[0].astype(np.float64)]  # a lone array is data, never a counter
         signature = names, tuple(map(_SHAPE, arrays)), tuple(map(_DTYPE, arrays))

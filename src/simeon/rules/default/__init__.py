@@ -68,7 +68,8 @@ class Simeon(Rule):
         trust = trust * mark("faction", likeness.faction(covariance, voters))
 
         cosines = agreement.cosines(gram, voters)
-        dissent = agreement.Dissent.recall(past, overall, n).after(cosines, trust, voices, voters)
+        habits = past.get("cosine", cosines)
+        dissent = agreement.Dissent.recall(past, overall, n).after(cosines, habits, trust, voices, voters)
         trust = trust * mark("dissent", dissent.trust)
         trust = trust * mark("opposition", agreement.opposition(averaged("cosine", cosines), trust, voters))
 

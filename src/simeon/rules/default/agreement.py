@@ -24,7 +24,7 @@ def cosines(gram: Gram, voters: Electorate) -> Array:
 
 @dataclass(frozen=True)
 class Dissent:
-    """Strikes against clients who pushed against a clear consensus. Agreeing, and time, remove them.
+    """Strikes against clients who pushed against a clear consensus. Agreeing, changing and time remove them.
 
     As training settles, honest clients with unlike data come to oppose one another. So a round
     counts only if its consensus is clear, also beside the clearest that this federation has shown.
@@ -45,7 +45,10 @@ class Dissent:
         trust: Array = 1 / (1 + np.maximum(self.strikes, 0) ** 2)
         return trust
 
-    def after(self, cosines: Array, trust: Array, voices: Array, voters: Electorate) -> "Dissent":
+    def after(
+        self, cosines: Array, habits: Array, trust: Array, voices: Array, voters: Electorate
+    ) -> "Dissent":
+        """`habits` are the cosines of earlier rounds."""
         witnesses, judges = trust * self.trust * voters.votes, voices * voters.votes
         support = cosines @ witnesses / (witnesses.sum() - witnesses + 1e-9)
         support = np.where(self.support != 0, (support + self.support) / 2, support)
@@ -54,7 +57,13 @@ class Dissent:
         scatter = np.sqrt(judges @ np.maximum(support - consensus, 0) ** 2 / (0.4 * judges.sum()))
         clarity = consensus / (scatter + 0.2 * voters.slack**1.5 / voters.total)
         evidence = min(max(2 * clarity / min(max(0.6 * self.best, 0.33), 1.5) - 2, 0), 1)
-        strikes = 0.98 * self.strikes - 2 * evidence * np.clip(support / (consensus + 1e-9), -1, 1)
+        # With no consensus left to agree with, a client can still show that it has changed its ways.
+        sizes = (cosines * cosines) @ witnesses * ((habits * habits) @ witnesses)
+        constancy = (cosines * habits) @ witnesses / np.sqrt(sizes + TINY)
+        pardon = np.where(
+            self.strikes > 0, np.clip(2 + 2 * (constancy - voters.median(constancy)), 0.4, 1), 1
+        )
+        strikes = 0.98 * pardon * self.strikes - 2 * evidence * np.clip(support / (consensus + 1e-9), -1, 1)
         return Dissent(support, np.clip(strikes, -1, 5), max(0.98 * self.best, clarity))
 
 
