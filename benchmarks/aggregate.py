@@ -15,6 +15,7 @@ import torch
 
 import simeon
 from simeon.kernels.threads import thread_count
+from simeon.rules import Cohort, Memory, Simeon
 from simeon.rules.names import RULES, resolve
 
 SHAPES = (20, 1_000_000), (100, 1_000_000), (20, 10_000), (5, 1_000_000), (1000, 10_000)
@@ -93,9 +94,19 @@ def state_dicts():
         print(f"| {rule} | {named * 1e3:.1f} | {plain * 1e3:.1f} | {named / plain:.2f} | {extra:.1%} |")
 
 
+def rule_alone():
+    print()
+    for n in (20, 1000):
+        cohort = Cohort.of(np.random.default_rng(0).normal(size=(n, 3000)))
+        _, memory = Simeon().plan(cohort, Memory())
+        took = seconds(lambda cohort=cohort, memory=memory: Simeon().plan(cohort, memory))
+        print(f"The default rule's n×n work takes {took * 1e3:.1f} ms at {n} clients.")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(thread_count())
     print(f"{thread_count()} threads")
     for shape in [tuple(map(int, text.split("x"))) for text in sys.argv[1:]] or SHAPES:
         compare(*shape)
     state_dicts()
+    rule_alone()

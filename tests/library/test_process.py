@@ -14,7 +14,7 @@ import simeon
 
 
 def test_import_loads_nothing_heavy():
-    code = "import sys, simeon; print({'torch', 'flwr', 'numba', 'pydantic'} & set(sys.modules))"
+    code = "import sys, simeon; print({'torch', 'flwr', 'numba', 'pydantic', 'ml_dtypes'} & set(sys.modules))"
     assert python(code) == "set()"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
 from simeon.models.buffers import is_statistic
-from simeon.models.tensors import FLOATS
+from simeon.models.tensors import is_float
 from simeon.settings import Settings
 from simeon.types import Array
 
@@ -41,7 +41,7 @@ class Server(Settings):
             rate = self.learning_rate
             if is_statistic(name):  # never overshot, so a running variance stays positive
                 rate = min(rate, 1) if plain else 1
-            if old.dtype not in FLOATS or (rate == 1 and (plain or is_statistic(name))):
+            if not is_float(old.dtype) or (rate == 1 and (plain or is_statistic(name))):
                 continue
             wide = old.astype(np.result_type(old, np.float32))
             step = change = aggregate[name] - wide

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from simeon.kernels import blocks, loops
@@ -15,7 +14,6 @@ from simeon.types import Array
 
 _CODES = {
     np.dtype(np.float16): blocks.FLOAT16,
-    np.dtype(ml_dtypes.bfloat16): blocks.BFLOAT16,
     np.dtype(np.float32): blocks.FLOAT32,
     np.dtype(np.float64): blocks.FLOAT64,
 }
@@ -48,7 +46,8 @@ def _table(rows: Sequence[Sequence[Array]], offsets: Array) -> tuple[Array, Arra
     blank = [0] * (len(offsets) - 1)
     addresses = np.array([*map(id, tensors), *blank], np.intp)
     _follow(addresses[: len(tensors)], object.__basicsize__)
-    codes = np.array([_CODES[tensor.dtype] for tensor in tensors] + blank, np.uint8)
+    # Screening lets through only one other type.
+    codes = np.array([_CODES.get(tensor.dtype, blocks.BFLOAT16) for tensor in tensors] + blank, np.uint8)
     return addresses.reshape(-1, len(blank)), codes.reshape(-1, len(blank)), offsets
 
 

@@ -17,12 +17,12 @@ from simeon.errors import FileError, ModelError, SimeonError
 from simeon.extras import require
 from simeon.limits import MAX_TENSORS
 from simeon.models.screening import Unusable
-from simeon.models.tensors import BFLOAT16, Tensors, label, to_torch
+from simeon.models.tensors import Tensors, bfloat16, is_bfloat16, label, to_torch
 from simeon.storage import replacing, write_arrays
 from simeon.types import Array
 
 Weights = dict[str, Array]
-_DTYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
+_DTYPES: dict[str, np.dtype[Any]] = {"BOOL": np.dtype(bool)} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
     for kind in "fiu"
     for size in (1, 2, 4, 8)
@@ -41,11 +41,11 @@ def _read_safetensors(path: Path) -> Weights:
         parts = [(name, (s := file.get_slice(name)).get_dtype(), s.get_shape()) for name in names]
     data = np.asarray(np.memmap(path, mode="r"))
     model, stop = {}, len(data)
-    for name, dtype, shape in reversed(parts):
-        if dtype not in _DTYPES:
-            raise ModelError(f"{label(name)} holds {dtype} values, which cannot be aggregated")
-        start = stop - math.prod(shape) * _DTYPES[dtype].itemsize
-        model[name], stop = data[start:stop].view(_DTYPES[dtype]).reshape(shape), start
+    for name, code, shape in reversed(parts):
+        if (dtype := bfloat16() if code == "BF16" else _DTYPES.get(code)) is None:
+            raise ModelError(f"{label(name)} holds {code} values, which cannot be aggregated")
+        start = stop - math.prod(shape) * dtype.itemsize
+        model[name], stop = data[start:stop].view(dtype).reshape(shape), start
     return {name: model[name] for name in names}
 
 
@@ -72,7 +72,7 @@ def _write_safetensors(path: Path, model: Weights) -> None:
 
 
 def _write_npz(path: Path, model: Weights) -> None:
-    if any(array.dtype == BFLOAT16 for array in model.values()):
+    if any(is_bfloat16(array.dtype) for array in model.values()):
         raise FileError(f"cannot write {path}: .npz has no bfloat16; use .safetensors or .pt")
     # np.savez would take a tensor named "file" for its own argument.
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:

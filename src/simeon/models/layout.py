@@ -9,12 +9,12 @@ import numpy as np
 
 from simeon.errors import ModelError
 from simeon.limits import MAX_MAGNITUDE, MAX_VALUES
-from simeon.models.tensors import FLOATS, Tensors, label
+from simeon.models.tensors import Tensors, is_float, label
 from simeon.types import Array, Model
 
 
 def _kind(dtype: np.dtype[Any]) -> str:
-    if dtype in FLOATS:
+    if is_float(dtype):
         return "floats"
     return {"i": "integers", "u": "integers", "b": "booleans"}.get(dtype.kind, f"{dtype!s:.40} values")
 
@@ -29,9 +29,9 @@ class Layout:
     def __init__(self, template: Tensors) -> None:
         self.template = template
         self._signature = names, shapes, dtypes = template.signature
-        self._order = sorted(range(len(names)), key=lambda i: (dtypes[i] not in FLOATS, str(names[i])))
+        self._order = sorted(range(len(names)), key=lambda i: (not is_float(dtypes[i]), str(names[i])))
         self.names, self.shapes, self.dtypes = ([part[i] for i in self._order] for part in self._signature)
-        self.floats = sum(dtype in FLOATS for dtype in dtypes)
+        self.floats = sum(is_float(dtype) for dtype in dtypes)
         self.dimension = sum(map(math.prod, self.shapes[: self.floats]))
         self.precision = np.dtype(np.float64 if np.dtype(np.float64) in set(dtypes) else np.float32)
         for name, dtype in zip(self.names[self.floats :], self.dtypes[self.floats :], strict=True):
@@ -95,11 +95,11 @@ class Layout:
                 continue
             if _kind(array.dtype) != _kind(dtype):
                 raise ModelError(f"{label(name)} holds {_kind(array.dtype)}, not {_kind(dtype)}")
-            if array.size and (dtype == np.float16 or dtype not in FLOATS):
+            if array.size and (dtype == np.float16 or not is_float(dtype)):
                 bounds = np.finfo(dtype) if dtype == np.float16 else np.iinfo(dtype)
                 if array.min().item() < int(bounds.min) or array.max().item() > int(bounds.max):
                     raise ModelError(f"{label(name)} has values that do not fit in {dtype}")
-            if dtype not in FLOATS:
+            if not is_float(dtype):
                 found[name] = array.astype(dtype)
         return [found[name] for name in self.names]
 

@@ -9,16 +9,29 @@ from numbers import Real
 from operator import attrgetter
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from simeon.errors import ModelError
 from simeon.limits import MAX_TENSORS, MAX_VALUES
 from simeon.types import Array, Model
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOATS = frozenset([BFLOAT16, *map(np.dtype, ("float16", "float32", "float64"))])
+_FLOATS = frozenset(map(np.dtype, ("float16", "float32", "float64")))
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+
+
+def bfloat16() -> np.dtype[Any]:
+    import ml_dtypes  # slower to import than NumPy itself, and most models do not need it
+
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return bool(dtype.type.__name__ == "bfloat16")
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype in _FLOATS or is_bfloat16(dtype)
 
 
 def label(name: Hashable) -> str:
@@ -38,7 +51,7 @@ def as_array(name: Hashable, value: Any) -> Array:
             torch = sys.modules["torch"]
             if value.dtype is torch.bfloat16:
                 bits: Array = value.detach().view(torch.int16).numpy(force=True)
-                return np.asarray(bits.view(BFLOAT16))
+                return np.asarray(bits.view(bfloat16()))
             shared: Array = value.numpy(force=True)
             return shared
         if isinstance(value, np.ndarray | np.generic | Real) or _is_numbers(value):
@@ -86,7 +99,7 @@ class Tensors:
 
     @classmethod
     def of(cls, model: Model) -> "Tensors":
-        if type(model) is np.ndarray and model.dtype in FLOATS:
+        if type(model) is np.ndarray and model.dtype in _FLOATS:
             return cls(model, (None,), [model], ((None,), (model.shape,), (model.dtype,)), (np.ndarray, None))
         names, values = _items(model)
         arrays = _as_arrays(names, values)
@@ -126,6 +139,6 @@ def _items(model: Model) -> tuple[tuple[Hashable, ...], Any]:
 def to_torch(array: Array) -> Any:
     import torch
 
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
