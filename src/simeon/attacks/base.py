@@ -69,6 +69,11 @@ class View:
         """Standard normal, shaped like `own`."""
         return self.random.standard_normal(dtype=np.float32, out=np.empty(self.own.shape, np.float32))
 
+    def probe(self, crafted: Array) -> Array:
+        if self.defence is None:
+            raise SettingError("an attack that searches needs a copy of the defence to try")
+        return self.defence(crafted)
+
     def all_send(self, update: Array) -> Array:
         return np.tile(update.astype(self.own.dtype), (len(self.own), 1))
 

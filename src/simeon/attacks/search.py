@@ -8,7 +8,6 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat
 
 from simeon.attacks.base import Attack, View, unit
-from simeon.errors import SettingError
 from simeon.types import Array
 
 Direction = Literal["mean", "std", "sign", "fixed", "principal"]
@@ -62,16 +61,14 @@ def search(view: View, push: Array, costumes: Sequence[Array], probes: int) -> A
     Each costume is tried around its best size of the last round, and at random sizes. The last
     few probes refine the winner.
     """
-    if view.defence is None:
-        raise SettingError("an attack that searches needs a copy of the defence to try")
-    defence, step = view.defence, (view.spread or float(np.linalg.norm(view.mean))) * push
+    step = (view.spread or float(np.linalg.norm(view.mean))) * push
     starts = [view.mean + worn for worn in costumes]
     sizes = view.memory.get("sizes", np.ones(len(costumes))).copy()
     harms = np.full(len(costumes), -np.inf)
 
     def attempt(worn: int, size: float) -> None:
         size = float(min(max(size, _SIZES[0]), _SIZES[1]))
-        harm = (defence(starts[worn] + size * step) - view.mean) @ push
+        harm = (view.probe(starts[worn] + size * step) - view.mean) @ push
         if harm > harms[worn]:
             harms[worn], sizes[worn] = harm, size
 
@@ -114,6 +111,4 @@ class Search(Attack):
         candidates: list[Array] = [view.mean + self.size * length * push + worn for worn in costumes]
         if len(candidates) == 1:
             return candidates[0]
-        if (defence := view.defence) is None:
-            raise SettingError("an attack that searches needs a copy of the defence to try")
-        return max(candidates, key=lambda sent: float(defence(sent) @ push))
+        return max(candidates, key=lambda sent: float(view.probe(sent) @ push))

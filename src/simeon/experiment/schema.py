@@ -124,14 +124,19 @@ class Clients(Settings):
     declare_sizes: bool = False
 
 
-class Attackers(Settings):
-    count: Count = 0
-    sybils: Count = 0
-    join: PositiveInt = 1
+class Schedule(Settings):
+    """When attackers strike."""
+
     start: PositiveInt = 1
     stop: PositiveInt | None = None
     rest_every: PositiveInt | None = None
     rename_every: PositiveInt | None = None
+
+
+class Attackers(Schedule):
+    count: Count = 0
+    sybils: Count = 0
+    join: PositiveInt = 1
     absent: bool = False
 
 

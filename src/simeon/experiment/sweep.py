@@ -9,13 +9,13 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from simeon.attacks import Backdoor
 from simeon.errors import SettingError, unknown
 from simeon.experiment.files import anchored, merged, parse_overrides, read_table
 from simeon.experiment.identity import identity
-from simeon.experiment.schema import AttackChoice, Experiment, Rules
+from simeon.experiment.schema import AttackChoice, Experiment, Rules, Schedule
 from simeon.experiment.validation import validate
 from simeon.limits import MAX_CELLS
 from simeon.settings import Settings
@@ -24,18 +24,14 @@ CONTROL = "control"
 NO_ATTACK = "none"
 
 
-class Schedule(Settings):
-    start: PositiveInt | None = None
-    stop: PositiveInt | None = None
-    rest_every: PositiveInt | None = None
-    rename_every: PositiveInt | None = None
-
-
 class Scheduled(Settings):
     """An attack, and what it changes of the scenario's [attackers]."""
 
     attack: AttackChoice
     attackers: Schedule = Schedule()
+
+    def changes(self) -> dict[str, Any]:
+        return {"attack": self.attack, "attackers": self.attackers.model_dump(exclude_unset=True)}
 
 
 def _scheduled(value: Any) -> Any:
@@ -113,7 +109,7 @@ def _cells(grid: Grid, scenario: str, table: dict[str, Any], source: str) -> Ite
     calm = validate(Experiment, merged(table, {"attackers": {"absent": True}, "rules": "mean"}), source)
     attacks: dict[str, dict[str, Any]] = {NO_ATTACK: {}}
     if calm.attackers.count + calm.attackers.sybils:
-        attacks = {name: grid.attacks[name].model_dump(exclude_none=True) for name in names}
+        attacks = {name: grid.attacks[name].changes() for name in names}
         if not attacks:
             raise SettingError(f"{source}: it has attackers, but sweep.attacks gives it no attack")
     for seed, (name, attack) in product(dict.fromkeys(grid.seeds), attacks.items()):

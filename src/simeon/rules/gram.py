@@ -16,6 +16,12 @@ def squared_distances(products: Array) -> Array:
     return distances
 
 
+def zero_diagonal(matrix: Array) -> Array:
+    """In place."""
+    matrix.flat[:: len(matrix) + 1] = 0
+    return matrix
+
+
 def recentre(products: Array, weights: Array) -> Array:
     """Inner products about the mean under `weights`, which sum to one."""
     pull = products @ weights

@@ -10,16 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from simeon.rules.default.voting import Electorate, quantile
-from simeon.rules.gram import TINY, Gram
+from simeon.rules.gram import TINY, Gram, zero_diagonal
 from simeon.types import Array
 
 
 def cosines(gram: Gram, voters: Electorate) -> Array:
     """With a zero diagonal. An update next to nothing has no direction, and its cosines fade to zero."""
     lengths = np.maximum(gram.norms, 0.2 * voters.majority(gram.norms) + TINY**0.5)
-    found: Array = np.clip(gram.products / lengths / lengths[:, None], -1, 1)
-    found.flat[:: len(found) + 1] = 0
-    return found
+    return zero_diagonal(np.clip(gram.products / lengths / lengths[:, None], -1, 1))
 
 
 @dataclass(frozen=True)

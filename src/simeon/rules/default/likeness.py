@@ -7,14 +7,8 @@ import numpy as np
 
 from simeon.rules.base import shares
 from simeon.rules.default.voting import Electorate, quantile
-from simeon.rules.gram import TINY, recentre, squared_distances
+from simeon.rules.gram import TINY, recentre, squared_distances, zero_diagonal
 from simeon.types import Array
-
-
-def _hollow(matrix: Array) -> Array:
-    """With its diagonal set to zero, in place."""
-    matrix.flat[:: len(matrix) + 1] = 0
-    return matrix
 
 
 def likeness(distances: Array, near: Array, voters: Electorate) -> Array:
@@ -25,7 +19,7 @@ def likeness(distances: Array, near: Array, voters: Electorate) -> Array:
     centred = recentre(distances / -2, shares(voters.votes * near**2))
     variances = np.maximum(centred.diagonal(), 0) + TINY
     shrink = np.sqrt(np.minimum(1.5 * voters.median(variances) / variances, 1))
-    relations = _hollow(centred * shrink * shrink[:, None])
+    relations = zero_diagonal(centred * shrink * shrink[:, None])
     # Each pair's own entry sits in two different columns, and would count as a difference.
     unlike = np.maximum(squared_distances(relations @ relations.T) - 2 * relations**2, 0)
     # Close honest neighbours also relate alike, but only in proportion to their distance.
@@ -38,7 +32,7 @@ def covariance(distances: Array, voices: Array, near: Array, voters: Electorate)
     """Covariances about the honest centre, without knowing where that is.
 
     Independent clients have distance vᵢ + vⱼ. A median polish fits v so that this holds for most
-    pairs, and what is left over is twice their covariance. A minority cannot bend the fit.
+    pairs, and what is left over is twice their covariance. Medians resist a minority.
     """
     weights = voters.votes * voices * near
     pull = distances @ (centre := shares(weights * near**2))
@@ -58,7 +52,7 @@ def credibility(covariance: Array, voices: Array, voters: Electorate) -> Array:
     The variance has a floor and the result a ceiling, so nobody gains by sitting at the centre.
     """
     variances = np.maximum(covariance.diagonal(), 0.7 * voters.median(covariance.diagonal()))
-    pull = (variances + _hollow(np.maximum(covariance, 0)) @ voices) / variances**0.6
+    pull = (variances + zero_diagonal(np.maximum(covariance, 0)) @ voices) / variances**0.6
     found: Array = np.minimum(1.13 * voters.slack**0.5 * voters.median(pull) / pull, 1) ** 2
     return found
 
@@ -69,7 +63,7 @@ def faction(covariance: Array, voters: Electorate) -> Array:
     This is what stops a backdoor, which needs only a little weight, where the data is evenly mixed.
     """
     deviations = np.sqrt(np.maximum(covariance.diagonal(), 0.1 * voters.median(covariance.diagonal())))
-    correlations = _hollow(covariance / deviations / deviations[:, None])
+    correlations = zero_diagonal(covariance / deviations / deviations[:, None])
     chance = voters.slack * voters.median(abs(correlations).max(1)) + 1e-3  # a typical client's closest tie
     found: Array = 1 / (1 + (np.maximum(correlations / chance - 2.5, 0) ** 2).sum(1) * 5)
     return found
