@@ -19,12 +19,12 @@ from simeon.rules.base import Cohort, Plan, Rule, Weighted
 from simeon.rules.chain import Chain
 from simeon.rules.memory import Memory
 from simeon.rules.names import describe, rebuild, resolve, title
-from simeon.storage import Format, PathLike, nest, unnest
+from simeon.storage import Format, PathLike, from_unchecked, nest, unnest
 from simeon.types import Array, ClientId, Model
 
 Updates = Mapping[Any, Model] | Iterable[Model]
 Examples = Mapping[Any, float] | Iterable[float]
-STATE = Format("aggregator state", 1)
+STATE = Format("aggregator state", 2, migrations={1: from_unchecked("overall/seats")})
 _BLAS_THREADS_WASTED = range(40, 500)  # clients: with fewer BLAS starts none, and with more they pay
 
 
@@ -247,7 +247,9 @@ class Aggregator:
         """Read what `save` wrote. A rule of your own must be passed again."""
         try:
             return cls.restore(*STATE.load(path), rule)
-        except (KeyError, TypeError, IndexError) as error:
+        except SettingError:
+            raise
+        except (KeyError, TypeError, IndexError, ValueError) as error:
             raise FileError(f"{path} is damaged: {error!r}") from error
 
     def __getstate__(self) -> dict[str, Any]:

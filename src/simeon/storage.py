@@ -3,8 +3,10 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from simeon.errors import FileError
 from simeon.types import Array
 
 PathLike = str | os.PathLike[str]
+Contents = tuple[dict[str, Any], dict[str, Array]]
 
 
 @contextmanager
@@ -70,34 +73,131 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Array], metadata: dict[str
 
 
 class Format:
-    """A kind of stored file: safetensors, with a JSON header that says its kind and version."""
+    """A kind of stored file, which says its kind and version: a JSON table, or arrays under a JSON header.
 
-    def __init__(self, kind: str, version: int) -> None:
-        self.kind, self.version = kind, version
+    `migrations` maps each earlier version to a function that takes a file's contents at that version
+    to the next. The contents are the table, or the pair of header and arrays. A function raises
+    ValueError for contents that are damaged.
+    """
+
+    def __init__(
+        self, kind: str, version: int, migrations: Mapping[int, Callable[[Any], Any]] | None = None
+    ) -> None:
+        self.kind = kind
+        self.version = version
+        self._migrations = [(migrations or {})[earlier] for earlier in range(1, version)]
 
     def stamp(self, header: Mapping[str, Any]) -> dict[str, Any]:
         return {"format": self.kind, "version": self.version, **header}
 
-    def check(self, header: Any, path: PathLike) -> None:
-        if not isinstance(header, dict) or header.get("format") != self.kind:
-            raise FileError(f"{path} is not a Simeon {self.kind}")
-        if header.get("version") != self.version:
-            raise FileError(
-                f"{path} is a version {header.get('version')} {self.kind}, "
-                f"and this Simeon reads version {self.version}: upgrade it"
-            )
+    def upgrade(self, table: Any, path: PathLike) -> dict[str, Any]:
+        """A table that was read from `path`, as the present version would have it."""
+        table = self._migrate(table, self._version_of(table, path), path)
+        return self.stamp(table) | {"version": self.version}
 
     def save(self, path: PathLike, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-        write_arrays(path, arrays, {"simeon": json.dumps(self.stamp(header))})
+        stamped = self.stamp(header)
+        stamped["checksum"] = checksum(stamped, arrays)
+        write_arrays(path, arrays, {"simeon": json.dumps(stamped)})
 
-    def load(self, path: PathLike) -> tuple[dict[str, Any], dict[str, Array]]:
+    def load(self, path: PathLike) -> Contents:
+        """The header and arrays that `save` wrote, as the present version would have them."""
         try:
             with safe_open(path, "numpy") as file:
                 header = json.loads((file.metadata() or {}).get("simeon", "null"))
-                self.check(header, path)
-                return header, {name: file.get_tensor(name) for name in file.offset_keys()}
-        except (OSError, SafetensorError, ValueError) as error:
+                version = self._version_of(header, path)
+                arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+        except OSError as error:
             raise FileError(f"cannot read the {self.kind} {path}: {error}") from error
+        except (SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise FileError(f"cannot read the {self.kind} {path}, which may be damaged: {error}") from error
+        # Version 1 had no checksum, so a file that has one is checked whatever version it claims.
+        expected = header.pop("checksum", None)
+        if (version > 1 or expected is not None) and expected != checksum(header, arrays):
+            raise self._damaged(path, "its contents do not match its checksum")
+        header, arrays = self._migrate((header, arrays), version, path)
+        return self.stamp(header) | {"version": self.version}, arrays
+
+    def _version_of(self, header: Any, path: PathLike) -> int:
+        if not isinstance(header, dict) or header.get("format") != self.kind:
+            raise FileError(f"{path} is not a Simeon {self.kind}")
+        version = header.get("version")
+        if type(version) is not int or version < 1:
+            raise self._damaged(path, f"its version is {version!r:.40}")
+        if version > self.version:
+            raise FileError(
+                f"{path} is a version {version} {self.kind}, and this Simeon reads up to version "
+                f"{self.version}: upgrade Simeon, unless the file is damaged"
+            )
+        return version
+
+    def _migrate(self, contents: Any, version: int, path: PathLike) -> Any:
+        try:
+            for migration in self._migrations[version - 1 :]:
+                contents = migration(contents)
+        except ValueError as error:
+            raise self._damaged(path, str(error)) from error
+        except (KeyError, TypeError) as error:
+            raise self._damaged(path, repr(error)) from error
+        return contents
+
+    def _damaged(self, path: PathLike, cause: str) -> FileError:
+        return FileError(f"the {self.kind} {path} is damaged: {cause}")
+
+
+def checksum(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
+    """CRC-32 of a header and arrays. It finds accidents, not forgery, at about the speed of a copy."""
+    total = zlib.crc32(json.dumps(header).encode())
+    for name in sorted(arrays):
+        array = np.asarray(arrays[name])
+        total = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), total)
+        total = zlib.crc32(_bytes_of(array).data, total)
+    return f"{total:08x}"
+
+
+def _bytes_of(array: Array) -> Array:
+    """As safetensors stores them."""
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"))
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def from_unchecked(*never_blank: str) -> Callable[[Contents], Contents]:
+    """The migration from version 1, which differs only in having no checksum.
+
+    It looks for what a failing disk leaves: a stretch of 0x00 or 0xFF. As zeros can be honest, they must fill
+    the file's last quarter, and cover embedded text or an array whose name matches a `never_blank` pattern.
+    """
+
+    def migrate(contents: Contents) -> Contents:
+        arrays = contents[1]
+        for name, array in arrays.items():
+            # No arithmetic makes the NaN that has every bit set.
+            if array.dtype.kind == "f" and (array.view(f"i{array.itemsize}") == -1).any():
+                raise ValueError(f"{name} holds NaN")
+        for name in _blank_end(arrays):
+            is_text = arrays[name].dtype == np.uint8 and arrays[name].ndim == 1
+            if is_text or any(fnmatchcase(name, pattern) for pattern in never_blank):
+                raise ValueError(f"{name} has been overwritten, with all that follows it")
+        return contents
+
+    return migrate
+
+
+def _blank_end(arrays: Mapping[str, Array]) -> list[str]:
+    """The arrays that lie wholly in a closing stretch of 0x00 or 0xFF, if it is a quarter of all bytes."""
+    names = []
+    length = 0
+    for name, array in reversed(list(arrays.items())):
+        backwards = _bytes_of(array)[::-1]
+        written = (backwards != 0x00) & (backwards != 0xFF)
+        if written.any():
+            length += int(written.argmax())
+            break
+        length += array.nbytes
+        if array.size:
+            names.append(name)
+    return names if 4 * length >= sum(array.nbytes for array in arrays.values()) else []
 
 
 def nest(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:

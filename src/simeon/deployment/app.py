@@ -75,7 +75,7 @@ class App:
             table = json.loads(self.files[name])
         except (ValueError, RecursionError) as error:
             raise FileError(f"cannot read {self.folder / name}: {error}") from error
-        kind.check(table, self.folder / name)
+        table = kind.upgrade(table, self.folder / name)
         return {key: value for key, value in table.items() if key not in ("format", "version")}
 
     @cached_property

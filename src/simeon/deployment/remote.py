@@ -24,9 +24,10 @@ from simeon.privacy.modes import protocol_of
 from simeon.privacy.parties import DECLINED, FAILED, Message
 from simeon.privacy.protocol import TRAIN
 from simeon.settings import Settings
-from simeon.storage import Format
+from simeon.storage import Format, from_unchecked
 
-PUBLIC_TEST, PUBLIC_TEST_FILE = Format("public test set", 1), "public-test.safetensors"
+PUBLIC_TEST = Format("public test set", 2, migrations={1: from_unchecked()})
+PUBLIC_TEST_FILE = "public-test.safetensors"
 
 
 class Operator(Settings):

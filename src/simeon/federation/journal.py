@@ -9,10 +9,12 @@ from typing import Any
 from simeon.errors import FileError, SettingError
 from simeon.federation.coordinator import Coordinator
 from simeon.federation.record import Record, Round
-from simeon.storage import Format, nest, replacing, unnest
+from simeon.storage import Format, from_unchecked, nest, replacing, unnest
 from simeon.types import Array
 
-CHECKPOINT = Format("checkpoint", 1)
+CHECKPOINT = Format(
+    "checkpoint", 2, migrations={1: from_unchecked("model/*weight", "aggregator/overall/seats")}
+)
 RECORD_FILE = "record.jsonl"
 
 
@@ -39,7 +41,12 @@ class Journal:
             leftover.unlink()
         if self._checkpoint.exists():
             header, arrays = CHECKPOINT.load(self._checkpoint)
-            coordinator.restore(header, arrays)
+            try:
+                coordinator.restore(header, arrays)
+            except SettingError:
+                raise
+            except (KeyError, TypeError, IndexError, ValueError) as error:
+                raise FileError(f"the checkpoint {self._checkpoint} is damaged: {error!r}") from error
             extra = unnest("extra", arrays)
             self.record.rounds = Record.read(self._log).rounds[: coordinator.round]
             if len(self.record.rounds) < coordinator.round:

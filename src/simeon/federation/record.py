@@ -101,8 +101,7 @@ class Record:
         """A last line with no end is a write in progress, or one cut short, and is passed over."""
         try:
             header, *rounds = map(json.loads, path.read_text(encoding="utf-8").split("\n")[:-1])
-            RECORD.check(header, path)
-            record = cls(header)
+            record = cls(RECORD.upgrade(header, path))
             for entry in rounds:
                 record.append(None, Round(**entry))
             return record

@@ -9,10 +9,10 @@ import numpy as np
 from simeon.errors import FileError
 from simeon.privacy.messages import digest
 from simeon.privacy.parties import Head, Message, Party
-from simeon.storage import Format, nest, replacing, unnest
+from simeon.storage import Format, from_unchecked, nest, replacing, unnest
 from simeon.types import Array
 
-STATE = Format("party state", 1)
+STATE = Format("party state", 2, migrations={1: from_unchecked()})
 _LARGE = 1 << 20  # bytes, from which an array has a file of its own: written once, and mapped when read
 
 

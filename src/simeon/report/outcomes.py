@@ -79,8 +79,7 @@ def _read(path: Path, kind: Format) -> Any:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise FileError(f"cannot read {path}: {error}") from error
-    kind.check(stored, path)
-    return stored["content"]
+    return kind.upgrade(stored, path)["content"]
 
 
 def save_outcome(path: Path, outcome: Outcome) -> None:

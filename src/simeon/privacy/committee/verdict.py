@@ -52,7 +52,7 @@ class Verdict:
     def load(cls, content: bytes) -> "Verdict":
         try:
             arrays = load(content)
-            VERDICT.check(head := recalled(arrays, "head"), "a holder's state")
+            head = VERDICT.upgrade(recalled(arrays, "head"), "a holder's state")
             own = {key: value for key, value in head.items() if key not in ("ids", "format", "version")}
             memory = Memory(tuple(head["ids"]), unnest("by_client", arrays), unnest("overall", arrays))
             return cls(own, arrays["weights"], memory)

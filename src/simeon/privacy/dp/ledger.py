@@ -74,7 +74,7 @@ class Ledger:
                 table = json.loads(read_bytes(place, MAX_SETTINGS_BYTES))
             elif isinstance(place, Path) or (table := recalled(place, "ledger")) is None:
                 return []
-            LEDGER.check(table, place if isinstance(place, Path) else "the store")
+            table = LEDGER.upgrade(table, place if isinstance(place, Path) else "the store")
             level, events = table["level"], [Event(*row) for row in _EVENTS.validate_python(table["events"])]
         except (ValueError, KeyError, RecursionError) as error:
             raise FileError(
