@@ -1,4 +1,4 @@
-"""Write files so that a crash leaves the old one or the new, and version what we store."""
+"""Lock files, write them so that a crash leaves the old one or the new, and version what we store."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -19,6 +20,40 @@ from simeon.types import Array
 
 PathLike = str | os.PathLike[str]
 Contents = tuple[dict[str, Any], dict[str, Array]]
+
+
+@contextmanager
+def locked(path: PathLike) -> Iterator[None]:
+    """Wait until no other process or thread has the file locked, and keep them waiting meanwhile.
+
+    Hold it from reading a file until its replacement is written. The file need not exist, but its folder
+    must. A process that dies gives up its locks. Locking a file twice in one thread is an error.
+    """
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileError(f"cannot write {path}: its folder is missing")
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        held = lock.acquire()
+    except OSError as error:
+        raise FileError(f"cannot lock {path}: {error.strerror}") from error
+    with held:
+        yield
+
+
+@contextmanager
+def occupied(folder: Path) -> Iterator[None]:
+    """Keep other processes from writing to the folder meanwhile. Raises FileError if one is doing so."""
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        raise FileError(f"another process is writing to {folder}") from None
+    except OSError as error:
+        raise FileError(f"cannot write to {folder}: {error.strerror}") from error
+    with held:
+        yield
 
 
 @contextmanager

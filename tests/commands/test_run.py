@@ -13,7 +13,7 @@ from simeon.attacks import Noise
 from simeon.experiment.files import read_experiment, shipped
 from simeon.federation import journal
 from simeon.federation.record import Record
-from simeon.lab.runs import occupied
+from simeon.storage import occupied
 
 SMALL = """
 rounds = 6

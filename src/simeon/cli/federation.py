@@ -63,7 +63,7 @@ def enrol(
     _prepare()
     from simeon.deployment.app import App
     from simeon.deployment.keys import read_public_line
-    from simeon.lab.runs import occupied
+    from simeon.storage import occupied
 
     if remove == (key is not None):
         raise SettingError("give the site's key.pub, or --remove")

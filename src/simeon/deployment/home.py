@@ -9,11 +9,10 @@ from simeon.deployment import keys
 from simeon.deployment.app import App
 from simeon.errors import FileError, SettingError
 from simeon.experiment.files import read_table
-from simeon.lab.runs import occupied
 from simeon.privacy.enclave.snp import Policy
 from simeon.privacy.settings import Budget
 from simeon.settings import Settings
-from simeon.storage import write_text
+from simeon.storage import occupied, write_text
 from simeon.validation import validate
 
 KEY, PINNED = "key", "pinned"

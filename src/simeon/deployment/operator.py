@@ -16,7 +16,8 @@ from simeon.errors import FileError, SimeonError
 from simeon.experiment.files import read_table
 from simeon.federation.journal import RECORD_FILE, Journal
 from simeon.federation.record import Record, Round, subfolder
-from simeon.lab.runs import occupied, run_experiment
+from simeon.lab.runs import run_experiment
+from simeon.storage import occupied
 from simeon.validation import validate
 
 OnRound = Callable[[str, Round], None]

@@ -18,9 +18,9 @@ from simeon.deployment.roles import role_of
 from simeon.deployment.runtime import Runtime
 from simeon.errors import RefusalError
 from simeon.flower.carrier import answer
-from simeon.lab.runs import occupied
 from simeon.privacy.durable import DurableParty
 from simeon.privacy.parties import Message
+from simeon.storage import occupied
 
 _log = logging.getLogger(__name__)
 

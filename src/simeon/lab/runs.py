@@ -1,14 +1,11 @@
 """An experiment's folder: one resumable run for each rule."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from simeon.errors import FileError, RoundError, SettingError
+from simeon.errors import RoundError, SettingError
 from simeon.experiment.identity import identity
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.journal import RECORD_FILE, Journal
@@ -16,24 +13,10 @@ from simeon.federation.record import Record, Round, subfolder
 from simeon.lab.run import Run
 from simeon.lab.simulation import Simulation
 from simeon.models.files import write_model
-from simeon.storage import Format, write_text
+from simeon.storage import Format, occupied, write_text
 
 MODEL_FILE = "model.safetensors"
 ENCODING = Format("input encoding", 1)
-
-
-@contextmanager
-def occupied(folder: Path) -> Iterator[None]:
-    """Keep other processes from writing to the folder meanwhile."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise FileError(f"another process is writing to {folder}") from None
-    except OSError as error:
-        raise FileError(f"cannot write to {folder}: {error.strerror}") from error
-    with lock:
-        yield
 
 
 def _differences(old: Any, new: Any, place: str = "") -> list[str]:

@@ -22,9 +22,9 @@ from simeon.experiment.sweep import Cell
 from simeon.extras import require
 from simeon.kernels.threads import thread_count
 from simeon.lab.data import device_of
-from simeon.lab.runs import occupied
 from simeon.lab.simulation import Simulation
 from simeon.report.outcomes import Outcome, Row, read_rows, save_outcome, save_rows
+from simeon.storage import occupied
 
 _alone = threading.Lock()
 
