@@ -1,9 +1,10 @@
 """One round in the clear: screen → Gram matrix → the rule's plan → weighted sum."""
 
 import threading
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,6 +13,8 @@ import numpy as np
 from simeon.alarm import watch
 from simeon.errors import FileError, ModelError, QuorumError, SettingError
 from simeon.kernels.base import UnsoundRowsError
+from simeon.limits import MAX_CLIENTS
+from simeon.models.carried import alterations
 from simeon.models.screening import Screened, Unusable, by_client, positive_number, screen, screen_examples
 from simeon.models.tensors import as_array
 from simeon.passes import Passes
@@ -39,12 +42,19 @@ class Result:
     rejected: dict[Any, str]
     """Why each of the other clients was left out."""
     reasons: dict[Any, str] = field(default_factory=dict)
-    """Why the rule marked a client down."""
+    """Why the rule marked a client down, or why it was outvoted on an entry that is not averaged."""
     alarm: str | None = None
     """Set when the aggregate departs sharply from earlier rounds'."""
     iterations: int | None = None
     note: str | None = None
     """What a privacy mode has to say of the round."""
+
+
+class _UnsoundRepliesError(Exception):
+    """A pass found that these replies hold NaN, an infinity or a value past the limit."""
+
+    def __init__(self, faults: Mapping[ClientId, str]) -> None:
+        self.faults = faults
 
 
 def aggregate(
@@ -137,26 +147,48 @@ class Aggregator:
         updates = by_client(updates, "updates")
         if self._banned:
             updates = {c: Unusable("it is banned") if c in self._banned else u for c, u in updates.items()}
+        if isinstance(examples, Iterator):  # they may be read twice
+            examples = list(islice(examples, MAX_CLIENTS + 1))
+        # Most models have no masks and most replies are sound, so look into that only after a failure.
+        with suppress(_UnsoundRepliesError, ModelError, QuorumError):
+            found = screen(updates, base, quick=True)
+            return self._attempt(found, self._weigh(found, examples, list(updates)), remembered)
         found = screen(updates, base)
         sizes = self._weigh(found, examples, list(updates))
         while True:
-            self._check_quorum(found)
-            assert found.layout is not None
             try:
-                return self._combine(found, sizes, remembered)
-            except UnsoundRowsError as unsound:
+                return self._attempt(found, sizes, remembered)
+            except _UnsoundRepliesError as unsound:
                 # The passes screen values as they go. The rule is pure, so just go again.
-                clients = list(found.replies)
-                if (last := unsound.rows[-1]) >= len(clients):
-                    if found.base is not None and last == len(clients):
-                        raise ModelError(
-                            f"the base model is unusable: {found.layout.fault(found.base)}"
-                        ) from None
-                    raise ModelError(
-                        "the remembered aggregate is out of range; start a new aggregator"
-                    ) from None
-                for row in unsound.rows:
-                    found.rejected[clients[row]] = found.layout.fault(found.replies.pop(clients[row]))
+                found = found.without(unsound.faults)
+
+    def _attempt(
+        self, found: Screened, sizes: Mapping[ClientId, float], remembered: bool
+    ) -> tuple[Result, Memory]:
+        """The round over these replies, unless some turn out to hold unsound values."""
+        self._check_quorum(found)
+        layout = found.layout
+        assert layout is not None
+        altered = alterations(layout, found.entries)
+        # Altering a tensor costs a client its place, but must not cost the others their round.
+        spared = found.without(altered.of_tensors)
+        if len(spared.replies) >= self._quorum:
+            found = spared
+        try:
+            return self._combine(found, sizes, remembered, altered.of_objects | altered.of_tensors)
+        except UnsoundRowsError as unsound:
+            clients = list(found.replies)
+            if found.base is not None and len(clients) in unsound.rows:
+                fault = layout.fault(found.base)
+                raise ModelError(f"the base model is unusable: {fault}") from None
+            if unsound.rows[-1] >= len(clients):
+                raise ModelError("the remembered aggregate is out of range; start a new aggregator") from None
+            flagged = [clients[row] for row in unsound.rows]
+            raise _UnsoundRepliesError({c: layout.fault(found.replies[c]) for c in flagged}) from None
+
+    @property
+    def _quorum(self) -> int:
+        return max(2, self.rule.quorum)
 
     def _weigh(
         self, found: Screened, examples: Examples | None, order: list[ClientId]
@@ -176,15 +208,19 @@ class Aggregator:
         return sizes
 
     def _check_quorum(self, found: Screened) -> None:
-        if len(found.replies) >= max(2, self.rule.quorum):
+        if len(found.replies) >= self._quorum:
             return
-        need = f"{title(self.rule)} needs at least {max(2, self.rule.quorum)} valid updates"
+        need = f"{title(self.rule)} needs at least {self._quorum} valid updates"
         causes = [f"; {client!r:.80} was left out: {why}" for client, why in found.rejected.items()]
         more = f"; and {len(causes) - 3} more" if len(causes) > 3 else ""
         raise QuorumError(f"{need}, and has {len(found.replies)}{''.join(causes[:3])}{more}", found.rejected)
 
     def _combine(
-        self, found: Screened, sizes: Mapping[ClientId, float], remembered: bool
+        self,
+        found: Screened,
+        sizes: Mapping[ClientId, float],
+        remembered: bool,
+        altered: Mapping[ClientId, str],
     ) -> tuple[Result, Memory]:
         from simeon.kernels.threads import quiet_blas
 
@@ -204,11 +240,14 @@ class Aggregator:
             memory = memory.noting(anchor=passes.update(tensors))
         alarm, memory = watch(layout, tensors, found.base, memory) if remembered else (None, memory)
         value = layout.build(tensors)
+        reasons = {client: why for client, why in altered.items() if client in found.replies}
         if not isinstance(plan, Weighted):
-            return Result(value, None, found.rejected, alarm=alarm), memory
+            return Result(value, None, found.rejected, reasons, alarm), memory
         shares = plan.coefficients / (plan.coefficients.sum() or 1)
         weights = dict(zip(ids, shares.tolist(), strict=True))
-        return Result(value, weights, found.rejected, dict(plan.reasons), alarm, plan.iterations), memory
+        for client, why in plan.reasons.items():
+            reasons[client] = f"{why}; {reasons[client]}" if client in reasons else why
+        return Result(value, weights, found.rejected, reasons, alarm, plan.iterations), memory
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """The whole state, as JSON data and arrays."""

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
 from simeon.models.buffers import is_statistic
-from simeon.models.tensors import is_float
+from simeon.models.entries import is_copy, is_trainable
 from simeon.settings import Settings
 from simeon.types import Array
 
@@ -34,14 +34,16 @@ class Server(Settings):
     def step(
         self, model: Mapping[str, Array], aggregate: Mapping[str, Array], moments: Mapping[str, Array]
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The next model, and the optimiser's next moments."""
+        """The next model, and the optimiser's next moments. What is not trained is left as it is."""
         following, kept = dict(aggregate), {}
         plain = self.optimizer == "sgd" and not self.momentum
         for name, old in model.items():
             rate = self.learning_rate
             if is_statistic(name):  # never overshot, so a running variance stays positive
                 rate = min(rate, 1) if plain else 1
-            if not is_float(old.dtype) or (rate == 1 and (plain or is_statistic(name))):
+            if (rate == 1 and (plain or is_statistic(name))) or not is_trainable(old):
+                continue
+            if f"m/{name}" not in moments and is_copy(aggregate[name], old):  # frozen, with no momentum
                 continue
             wide = old.astype(np.result_type(old, np.float32))
             step = change = aggregate[name] - wide

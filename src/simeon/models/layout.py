@@ -1,20 +1,23 @@
 """A model's names, shapes and dtypes, and the check of a reply against them."""
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from simeon.errors import ModelError
 from simeon.kernels.base import Rows
-from simeon.limits import MAX_MAGNITUDE, MAX_VALUES
+from simeon.limits import MAX_VALUES
+from simeon.models.entries import is_mask, value_fault
 from simeon.models.tensors import (
     Tensors,
     as_array,
+    copied,
     dtype_of,
+    is_boxed,
     is_float,
+    is_integer,
     is_resident,
     label,
     placed,
@@ -33,32 +36,49 @@ def _kind(dtype: np.dtype[Any]) -> str:
 class Layout:
     """What every reply must look like.
 
-    Tensors are held in a fixed order, floats first and then by name, so that nothing depends on
-    the order of anyone's keys. Only the floats count in distances.
+    A model has three kinds of entry. *Floats* are trained, and only they count in distances.
+    *Integers*, with booleans, are voted on. The rest cannot be averaged, and are `carried` over as
+    they are: masks that hold an infinity or an extreme value, complex and 8-bit floats, and objects.
+
+    `names`, `shapes` and `dtypes` list the floats and then the integers, each by name, so that nothing
+    depends on the order of anyone's keys. They leave out what is carried, which `build` puts back.
     """
 
-    def __init__(self, template: Tensors) -> None:
+    def __init__(self, template: Tensors, carried: Mapping[Hashable, Array] | None = None) -> None:
+        """`carried` gives the values of the masks, and of any other entry that is not the template's."""
         self.template = template
         self._signature = names, shapes, dtypes = template.signature
-        self._order = sorted(range(len(names)), key=lambda i: (not is_float(dtypes[i]), str(names[i])))
-        self.names, self.shapes, self.dtypes = ([part[i] for i in self._order] for part in self._signature)
-        self.floats = sum(is_float(dtype) for dtype in dtypes)
-        self.dimension = sum(map(math.prod, self.shapes[: self.floats]))
-        self.precision = np.dtype(np.float64 if np.dtype(np.float64) in set(dtypes) else np.float32)
-        for name, dtype in zip(self.names[self.floats :], self.dtypes[self.floats :], strict=True):
-            if dtype.kind not in "iub":
-                raise ModelError(f"{label(name)} holds {_kind(dtype)}, which cannot be aggregated")
-        if not self.dimension:
-            raise ModelError("it has no floating-point values")
-        if (size := sum(map(math.prod, shapes))) > MAX_VALUES:
+        size = sum(map(math.prod, shapes))
+        if size > MAX_VALUES:
             raise ModelError(f"it has {size:,} values; the limit is {MAX_VALUES:,}")
+        self.carried: dict[Hashable, Array] = {
+            name: array
+            for name, array, dtype in zip(names, template.arrays, dtypes, strict=True)
+            if not is_float(dtype) and not is_integer(dtype)
+        } | dict(carried or {})
+        """The entries that are neither trained nor voted on, by name."""
+        self._order = sorted(
+            (i for i, name in enumerate(names) if name not in self.carried),
+            key=lambda i: (not is_float(dtypes[i]), str(names[i])),
+        )
+        self.names, self.shapes, self.dtypes = ([part[i] for i in self._order] for part in self._signature)
+        self.floats = sum(map(is_float, self.dtypes))
+        self.dimension = sum(map(math.prod, self.shapes[: self.floats]))
+        self.precision = np.dtype(np.float64 if np.dtype(np.float64) in set(self.dtypes) else np.float32)
+        if not self.dimension:
+            causes = [self.why_carried(name) for name in self.carried]
+            raise ModelError("; ".join([*causes[:1], "it has no floating-point values to aggregate"]))
         first = template.arrays[self._order[0]]
         self.device: Any = first.device if template.resident and is_resident(first) else None
         """The GPU on which the round is worked out, if not on the host."""
 
     @classmethod
     def of(cls, model: Model) -> "Layout":
-        return cls(Tensors.of(model))
+        """A base model's layout. Its floats are read once, to find the masks among them."""
+        layout = cls(Tensors.of(model))
+        floats = [layout.template.arrays[i] for i in layout._order[: layout.floats]]
+        masks = {name: array for name, array in zip(layout.names, floats, strict=False) if is_mask(array)}
+        return layout.carrying(masks)
 
     @classmethod
     def commonest(cls, models: Iterable[Tensors]) -> "Layout":
@@ -69,79 +89,82 @@ class Layout:
         alike = list(groups.values())
         if len(alike) > 1:
             # Key order and precision may differ among good replies.
-            outlines = [
-                frozenset((n, shape, _kind(dtype)) for n, shape, dtype in zip(*m.signature, strict=True))
-                for m, *_ in alike
-            ]
-            votes: Counter[Hashable] = Counter()
-            for outline, group in zip(outlines, alike, strict=True):
-                votes[outline] += len(group)
-            (winner, most), *others = votes.most_common(2)
-            if others and others[0][1] == most:
+            alike, tied = _commonest(alike, _kind)
+            if tied:
                 raise ModelError("as many have one layout as another; give the base model to settle it")
-            alike = [group for outline, group in zip(outlines, alike, strict=True) if outline == winner]
-        group = max(alike, key=lambda group: (len(group), sum(a.itemsize for a in group[0].arrays)))
+            # A minority must not choose a dtype too narrow for the others' values.
+            alike, _ = _commonest(
+                alike, lambda dtype: dtype if is_integer(dtype) or dtype == np.float16 else None
+            )
+            alike, _ = _commonest(alike, lambda dtype: dtype)
+        group = max(alike, key=len)
         forms = [model.form for model in group]
         return cls(group[forms.index(max(dict.fromkeys(forms), key=forms.count))])
 
+    def carrying(self, values: Mapping[Hashable, Array]) -> "Layout":
+        """This layout, with these entries carried over at these values."""
+        return Layout(self.template, {**self.carried, **values}) if values else self
+
+    def why_carried(self, name: Hashable) -> str:
+        """What keeps a carried entry from being averaged."""
+        array = self.carried[name]
+        if is_float(dtype_of(array)):
+            return value_fault(name, array) or f"{label(name)} is a mask"
+        return _describe(name, array)
+
     def arrange(self, model: Tensors) -> list[Array]:
-        """The model's tensors in this layout's order, contiguous; or a ModelError that says what differs."""
+        """The model's floats and integers in this layout's order, contiguous.
+
+        Raises a ModelError that says what differs. The values of carried entries are not looked at.
+        """
         if model.signature == self._signature:
             arrays = list(map(model.arrays.__getitem__, self._order))
         else:
-            arrays = self._match(dict(zip(model.names, model.arrays, strict=True)))
+            arrays = self._match(self.entries(model))
         if model.resident or self.device is not None:
             arrays = [placed(array, self.device) for array in arrays]
         if self.device is not None:
             return arrays
         return [a if a.flags.c_contiguous else np.ascontiguousarray(a) for a in arrays]
 
-    def _match(self, found: dict[Hashable, Array]) -> list[Array]:
-        if (None in found) != (self.names == [None]):
+    def entries(self, model: Tensors) -> dict[Hashable, Array]:
+        """All the model's entries under this layout's names; or a ModelError if it has others."""
+        names = self.template.names
+        found = dict(zip(model.names, model.arrays, strict=True))
+        known = set(names)
+        if found.keys() == known:
+            return found
+        if (None in found) != (None in known):
             forms = "a single array", "a collection of tensors"
             raise ModelError(f"it is {forms[None not in found]}, but the model is {forms[None in found]}")
-        if found.keys() != set(self.names):  # some files hold tied weights under both names, some under one
-            for name, first in (
-                ties(self.template.names, self.template.arrays) | ties(found, found.values())
-            ).items():
-                if (own := found.get(name, found.get(first))) is not None:
-                    found |= {name: own, first: found.get(first, own)}
-                    for spare in (
-                        {name, first}.difference(self.names) if {name, first} & set(self.names) else ()
-                    ):
-                        del found[spare]
-        if missing := [name for name in self.names if name not in found]:
+        # Some files hold tied weights under both names, and some under one.
+        for name, first in (ties(names, self.template.arrays) | ties(found, found.values())).items():
+            own = found.get(name, found.get(first))
+            if own is not None and {name, first} & known:
+                found |= {name: own, first: found.get(first, own)}
+                for spare in {name, first} - known:
+                    del found[spare]
+        missing = sorted(known.difference(found), key=str)
+        extra = [name for name in found if name not in known]
+        if missing and extra and is_boxed(found[extra[0]]):  # such as a checkpoint that holds the state dict
+            raise ModelError(f"{_some(missing)} missing, and {_describe(extra[0], found[extra[0]])}")
+        if missing:
             raise ModelError(f"{_some(missing)} missing")
-        if len(found) > len(self.names):
-            known = set(self.names)
-            raise ModelError(f"{_some([name for name in found if name not in known])} not in the model")
-        for name, shape, dtype in zip(self.names, self.shapes, self.dtypes, strict=True):
-            array = found[name]
-            if array.shape != shape:
-                raise ModelError(f"{label(name)} has shape {tuple(array.shape)}, not {tuple(shape)}")
-            if (sent := dtype_of(array)) == dtype:
-                continue
-            if _kind(sent) != _kind(dtype):
-                raise ModelError(f"{label(name)} holds {_kind(sent)}, not {_kind(dtype)}")
-            if math.prod(shape) and (dtype == np.float16 or not is_float(dtype)):
-                bounds = np.finfo(dtype) if dtype == np.float16 else np.iinfo(dtype)
-                if array.min().item() < int(bounds.min) or array.max().item() > int(bounds.max):
-                    raise ModelError(f"{label(name)} has values that do not fit in {dtype}")
-            if not is_float(dtype):
-                found[name] = as_array(name, array).astype(dtype)
-        return [found[name] for name in self.names]
+        if extra:
+            raise ModelError(f"{_some(extra)} not in the model")
+        return found
+
+    def _match(self, found: Mapping[Hashable, Array]) -> list[Array]:
+        for name, own in self.carried.items():
+            if not is_boxed(own):
+                _check_shape(name, found[name], own.shape)
+        expected = zip(self.names, self.shapes, self.dtypes, strict=True)
+        return [_conformed(name, found[name], shape, dtype) for name, shape, dtype in expected]
 
     def fault(self, arrays: Sequence[Array]) -> str:
         """What is wrong with the values of a model that a kernel has flagged."""
-        for name, array in zip(self.names[: self.floats], arrays, strict=False):
-            array = as_array(name, array)
-            with np.errstate(invalid="ignore"):
-                peak = abs(np.array([array.min(initial=0), array.max(initial=0)], np.float64)).max()
-            if not math.isfinite(peak):
-                return f"{label(name)} holds {'NaN' if math.isnan(peak) else 'an infinity'}"
-            if peak > MAX_MAGNITUDE:
-                return f"{label(name)} holds a value of size {peak:.3g}; the limit is {MAX_MAGNITUDE:.0e}"
-        return "its values changed while they were being read"
+        faults = map(value_fault, self.names[: self.floats], arrays)
+        return next(filter(None, faults), "its values changed while they were being read")
 
     def empty(self) -> list[Array]:
         """Room for a model's float tensors."""
@@ -169,7 +192,7 @@ class Layout:
         return CudaRows(floats, self.precision)
 
     def flatten(self, model: Mapping[Any, Array], out: Array | None = None) -> Array:
-        """A copy of a state dict's float values, as one vector."""
+        """A copy of a state dict's trained floats, as one vector."""
         out = self.vector() if out is None else out
         return np.concatenate([model[name].ravel() for name in self.names[: self.floats]], out=out)
 
@@ -181,8 +204,59 @@ class Layout:
         return views
 
     def build(self, arrays: Sequence[Array]) -> Model:
-        """Tensors in this layout's order, as a model like the template."""
-        return self.template.like(dict(zip(self.names, arrays, strict=True)))
+        """Tensors in this layout's order, as a model like the template, with copies of what is carried."""
+        carried = {name: own if is_boxed(own) else copied(own) for name, own in self.carried.items()}
+        return self.template.like(carried | dict(zip(self.names, arrays, strict=True)))
+
+
+def _commonest(
+    groups: list[list[Tensors]], aspect: Callable[[np.dtype[Any]], Hashable]
+) -> tuple[list[list[Tensors]], bool]:
+    """The groups with the commonest names, shapes and aspect of their dtypes, and whether that was a tie.
+
+    A tie goes to the wider dtypes.
+    """
+    camps: dict[Hashable, list[list[Tensors]]] = {}
+    for group in groups:
+        names, shapes, dtypes = group[0].signature
+        outline = frozenset(zip(names, shapes, map(aspect, dtypes), strict=True))
+        camps.setdefault(outline, []).append(group)
+    votes = [sum(map(len, camp)) for camp in camps.values()]
+    most = max(votes)
+    leaders = [camp for camp, count in zip(camps.values(), votes, strict=True) if count == most]
+    widest = max(leaders, key=lambda camp: sum(array.itemsize for array in camp[0][0].arrays))
+    return widest, len(leaders) > 1
+
+
+def _describe(name: Hashable, array: Array) -> str:
+    """What an entry holds. For an object, why it is no array."""
+    try:
+        array = as_array(name, array.item()) if is_boxed(array) else array
+    except ModelError as error:
+        return str(error)
+    return f"{label(name)} holds {_kind(dtype_of(array))}"
+
+
+def _check_shape(name: Hashable, array: Array, shape: tuple[int, ...]) -> None:
+    if is_boxed(array):
+        raise ModelError(_describe(name, array))
+    if array.shape != shape:
+        raise ModelError(f"{label(name)} has shape {tuple(array.shape)}, not {tuple(shape)}")
+
+
+def _conformed(name: Hashable, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A reply's tensor, checked against the model's. Integers take its dtype, and floats keep their own."""
+    _check_shape(name, array, shape)
+    sent = dtype_of(array)
+    if sent == dtype:
+        return array
+    if _kind(sent) != _kind(dtype):
+        raise ModelError(f"{label(name)} holds {_kind(sent)}, not {_kind(dtype)}")
+    if math.prod(shape) and (dtype == np.float16 or not is_float(dtype)):
+        bounds = np.finfo(dtype) if dtype == np.float16 else np.iinfo(dtype)
+        if array.min().item() < int(bounds.min) or array.max().item() > int(bounds.max):
+            raise ModelError(f"{label(name)} has values that do not fit in {dtype}")
+    return array if is_float(dtype) else as_array(name, array).astype(dtype)
 
 
 def _some(names: Sequence[Hashable]) -> str:

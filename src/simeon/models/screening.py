@@ -3,12 +3,14 @@
 import math
 import statistics
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 from simeon.errors import ModelError, SettingError
 from simeon.limits import MAX_CLIENTS, MAX_EXAMPLES_RATIO
+from simeon.models.carried import Entries, half_mask_suspects, shared_entries, shared_masks
+from simeon.models.entries import is_mask
 from simeon.models.layout import Layout
 from simeon.models.tensors import Tensors
 from simeon.types import Array, ClientId, Model
@@ -50,33 +52,83 @@ class Screened:
     base: list[Array] | None
     replies: dict[ClientId, list[Array]]
     rejected: dict[ClientId, str]
+    entries: dict[ClientId, Entries] = field(default_factory=dict)
+    """Each reply's entries by name, if the layout carries any."""
+
+    def without(self, faults: Mapping[ClientId, str]) -> "Screened":
+        """With these clients left out, for these reasons. One that already is keeps its reason."""
+        replies = {client: reply for client, reply in self.replies.items() if client not in faults}
+        fresh = {client: why for client, why in faults.items() if client in self.replies}
+        return replace(self, replies=replies, rejected=self.rejected | fresh)
 
 
-def screen(updates: Mapping[ClientId, Model], base: Model | None) -> Screened:
-    """Match replies to the base model's layout or, without one, to the commonest."""
+def screen(updates: Mapping[ClientId, Model], base: Model | None, *, quick: bool = False) -> Screened:
+    """Match replies to the base model's layout or, without one, to the commonest.
+
+    Finding a model's masks means reading its values. A `quick` screening does not, and so takes for
+    weights any masks that a kernel would flag.
+    """
     models: dict[ClientId, Tensors] = {}
-    found = Screened(None, None, {}, {})
+    rejected = {}
     for client, update in updates.items():
         try:
             if isinstance(update, Unusable):
                 raise ModelError(update.reason)
             models[client] = Tensors.of(update)
         except ModelError as error:
-            found.rejected[client] = str(error)
-    if base is None and not models:
-        return found
-    try:
-        found.layout = Layout.commonest(models.values()) if base is None else Layout.of(base)
-    except ModelError as error:
-        what = "the replies have no usable layout" if base is None else "the base model is unusable"
-        raise ModelError(f"{what}: {error}") from None
+            rejected[client] = str(error)
     if base is not None:
-        found.base = found.layout.arrange(found.layout.template)
+        return _against_base(models, rejected, base, quick)
+    return _against_majority(models, rejected, quick) if models else Screened(None, None, {}, rejected)
+
+
+def _against_base(
+    models: Mapping[ClientId, Tensors], rejected: Mapping[ClientId, str], base: Model, quick: bool
+) -> Screened:
+    try:
+        layout = Layout(Tensors.of(base)) if quick else Layout.of(base)
+        arrays = layout.arrange(layout.template)
+        suspects = half_mask_suspects(layout, [arrays]) if quick else []
+        masks = {layout.names[i]: arrays[i] for i in suspects if is_mask(arrays[i])}
+        if masks:
+            layout = layout.carrying(masks)
+            arrays = layout.arrange(layout.template)
+    except ModelError as error:
+        raise ModelError(f"the base model is unusable: {error}") from None
+    return _matched(layout, arrays, models, rejected)
+
+
+def _against_majority(
+    models: Mapping[ClientId, Tensors], rejected: Mapping[ClientId, str], quick: bool
+) -> Screened:
+    try:
+        layout = Layout.commonest(models.values())
+        found = _matched(layout, None, models, rejected)
+        replies = list(found.replies.values())
+        suspects = half_mask_suspects(layout, replies) if quick else range(layout.floats)
+        shared = {
+            **shared_entries(layout, list(found.entries.values())),
+            **shared_masks(layout, replies, suspects),
+        }
+    except ModelError as error:
+        raise ModelError(f"the replies have no usable layout: {error}") from None
+    return _matched(layout.carrying(shared), None, models, rejected) if shared else found
+
+
+def _matched(
+    layout: Layout,
+    base: list[Array] | None,
+    models: Mapping[ClientId, Tensors],
+    rejected: Mapping[ClientId, str],
+) -> Screened:
+    found = Screened(layout, base, {}, dict(rejected))
     for client, model in models.items():
         try:
-            found.replies[client] = found.layout.arrange(model)
+            found.replies[client] = layout.arrange(model)
         except ModelError as error:
             found.rejected[client] = str(error)
+    if layout.carried:
+        found.entries = {client: layout.entries(models[client]) for client in found.replies}
     return found
 
 

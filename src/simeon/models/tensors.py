@@ -1,5 +1,6 @@
 """See any model as named NumPy arrays without copying it, and put arrays back in its form."""
 
+import copy
 import math
 import sys
 from collections import OrderedDict
@@ -20,13 +21,21 @@ from simeon.types import Array, Model
 _FLOATS = frozenset(map(np.dtype, ("float16", "float32", "float64")))
 RESIDENT = {"cuda"}  # the kinds of device on which tensors are aggregated where they lie
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+# The floats that torch and ml_dtypes both have under one name, and that NumPy lacks.
+_EXTENDED = frozenset(
+    ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
+)
+
+
+def _extended_dtype(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # slower to import than NumPy itself, and most models do not need it
+
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def bfloat16() -> np.dtype[Any]:
-    import ml_dtypes  # slower to import than NumPy itself, and most models do not need it
-
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
+    return _extended_dtype("bfloat16")
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
@@ -35,6 +44,11 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype in _FLOATS or is_bfloat16(dtype)
+
+
+def is_integer(dtype: np.dtype[Any]) -> bool:
+    """Booleans count as integers."""
+    return dtype.kind in "iub"
 
 
 def label(name: Hashable) -> str:
@@ -52,9 +66,11 @@ def as_array(name: Hashable, value: Any) -> Array:
     try:
         if is_torch(value):
             torch = sys.modules["torch"]
-            if value.dtype is torch.bfloat16:
-                bits: Array = value.detach().view(torch.int16).numpy(force=True)
-                return np.asarray(bits.view(bfloat16()))
+            kind = str(value.dtype).removeprefix("torch.")
+            if kind in _EXTENDED:
+                plain = torch.int16 if value.itemsize == 2 else torch.int8
+                bits: Array = value.detach().view(plain).numpy(force=True)
+                return np.asarray(bits.view(_extended_dtype(kind)))
             shared: Array = value.numpy(force=True)
             return shared
         if isinstance(value, np.ndarray | np.generic | Real) or _is_numbers(value):
@@ -93,7 +109,7 @@ def placed(tensor: Any, device: Any) -> Any:
 def _resident(name: Hashable, value: Any) -> Any:
     """Checked as `as_array` would check it, and left on its device."""
     torch = sys.modules["torch"]
-    if value.layout is not torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         raise ModelError(f"{label(name)} is not a dense array of numbers")
     try:
         dtype_of(value)
@@ -107,11 +123,56 @@ def _as_arrays(names: Iterable[Hashable], values: Any) -> list[Array]:
         with suppress(TypeError, RuntimeError):  # plain tensors on the host, at a third of the cost
             return list(map(sys.modules["torch"].Tensor.numpy, values))
     return [
-        value
-        if type(value) is np.ndarray and value.dtype.isnative
-        else (_resident if is_resident(value) else as_array)(name, value)
+        value if type(value) is np.ndarray and value.dtype.isnative else _as_entry(name, value)
         for name, value in zip(names, values, strict=True)
     ]
+
+
+def _as_entry(name: Hashable, value: Any) -> Array:
+    """An entry as an array; in a box, if it is an object such as a module's extra state."""
+    try:
+        array: Array = _resident(name, value) if is_resident(value) else as_array(name, value)
+    except ModelError:
+        if name is None:
+            raise
+        return _boxed(value)
+    if is_torch(value) or isinstance(value, np.ndarray) or is_float(array.dtype) or is_integer(array.dtype):
+        return array
+    return _boxed(value)
+
+
+def _boxed(value: Any) -> Array:
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
+def is_boxed(array: Array) -> bool:
+    """Whether this stands in for an entry that is no array. `item()` gives the entry."""
+    return isinstance(array, np.ndarray) and array.dtype == object and not array.shape
+
+
+def copied(value: Any) -> Any:
+    """A copy of a tensor or of plain data, so that a result shares no memory with an input."""
+    if is_torch(value):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray | dict | list | tuple | set | bytearray):
+        with suppress(TypeError, RuntimeError):  # it holds something that cannot be copied
+            return copy.deepcopy(value)
+    return value
+
+
+def _like(name: Hashable, array: Array, original: Any) -> Any:
+    """An array as the kind of entry that the original is."""
+    if is_boxed(array):
+        return array if isinstance(original, np.ndarray) else copied(array.item())
+    if is_torch(original):
+        return to_torch(array).to(original.device)
+    array = as_array(name, array)
+    if str(name).endswith("_extra_state") and not isinstance(original, np.ndarray):
+        # A module gets this back as it is, so Python's numbers must not turn into arrays.
+        return copied(original) if array.tobytes() == np.asarray(original).tobytes() else array.tolist()
+    return array
 
 
 def _is_numbers(value: Any) -> bool:
@@ -127,7 +188,8 @@ def _is_numbers(value: Any) -> bool:
 class Tensors:
     """A model's tensors in its own order. A list's names are 0, 1, …, and a lone array's is None.
 
-    `arrays` are NumPy's, except that those on a GPU stay torch's.
+    `arrays` are NumPy's, except that those on a GPU stay torch's. An entry that is no array, such as a
+    dict or a string, is boxed in a 0-d array of objects.
     """
 
     source: Model
@@ -157,15 +219,13 @@ class Tensors:
 
     def like(self, arrays: Mapping[Hashable, Array]) -> Model:
         """`arrays`, in this model's container, order, library and device."""
-        values = [
-            to_torch(arrays[name]).to(original.device) if is_torch(original) else as_array(name, arrays[name])
-            for name, original in zip(*_items(self.source), strict=True)
-        ]
+        values = [_like(name, arrays[name], own) for name, own in zip(*_items(self.source), strict=True)]
         if self.names == (None,):
             return values[0]
         place = {name: index for index, name in enumerate(self.names)}
         for name, first in ties(self.names, self.arrays).items():
-            if (arrays[name] == arrays[first]).all():  # so that a saved model holds them once
+            alike = not dtype_of(arrays[name]).hasobject and (arrays[name] == arrays[first]).all()
+            if alike:  # so that a saved model holds them once
                 values[place[name]] = values[place[first]]
         if isinstance(self.source, OrderedDict):
             ordered = OrderedDict(zip(self.names, values, strict=True))
@@ -205,6 +265,7 @@ def to_torch(array: Array) -> Any:
 
     if is_torch(array):
         return array
-    if is_bfloat16(array.dtype):
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    kind = array.dtype.type.__name__
+    if kind in _EXTENDED:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, kind))
     return torch.from_numpy(array)
