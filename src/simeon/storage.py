@@ -1,11 +1,13 @@
 """Lock files, write them so that a crash leaves the old one or the new, and version what we store."""
 
+import hashlib
 import json
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,31 @@ PathLike = str | os.PathLike[str]
 Contents = tuple[dict[str, Any], dict[str, Array]]
 
 
+def beside(path: PathLike, ending: str) -> Path:
+    """A hidden file that belongs to the one at `path`, whichever link names that."""
+    target = Path(os.path.realpath(path))
+    return target.with_name(f".{target.name}.{ending}")
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """What differs once a file has been written to or replaced."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+    # A writer can set st_mtime back, which shows in st_ctime; but on Windows that is the time of creation.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest_of(path: Path) -> str:
+    """The first 64 bits of a file's SHA-256."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+
+
 @contextmanager
 def locked(path: PathLike) -> Iterator[None]:
     """Wait until no other process or thread has the file locked, and keep them waiting meanwhile.
@@ -32,13 +59,18 @@ def locked(path: PathLike) -> Iterator[None]:
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileError(f"cannot write {path}: its folder is missing")
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    marker = beside(target, "lock")
+    lock = FileLock(marker)
     try:
         held = lock.acquire()
     except OSError as error:
         raise FileError(f"cannot lock {path}: {error.strerror}") from error
     with held:
-        yield
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # whoever waits on a marker that is gone makes a new one
+                marker.unlink()
 
 
 @contextmanager
@@ -56,29 +88,79 @@ def occupied(folder: Path) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def replacing(path: PathLike, private: bool = False) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once it is safely on disk."""
+def _install(scratch: Path, path: PathLike, mode: int) -> None:
     target = Path(os.path.realpath(path))
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
+    with scratch.open("r+b") as file:
+        os.fsync(file.fileno())
+    scratch.chmod(mode)
+    scratch.replace(target)
+    if os.name == "posix":
+        folder = os.open(target.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
+
+
+@contextmanager
+def replacing(path: PathLike, private: bool = False, along_with: Path | None = None) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once it is safely on disk.
+
+    `along_with` is a second file, which the caller has locked and replaces meanwhile. It is put back as it
+    was unless `path` is replaced too: at once after an error, and by `recover` after a crash.
+    """
+    scratch = beside(path, f"{secrets.token_hex(4)}.part")
     try:
         scratch.touch(0o600 if private else 0o666)
-        mode = (target if target.exists() and not private else scratch).stat().st_mode
+        mode = (Path(path) if Path(path).exists() and not private else scratch).stat().st_mode
         scratch.chmod(mode | 0o200)  # a private file stays private, also while it is written
+        if along_with is not None:
+            _prepare_undo(along_with, scratch)
         yield scratch
-        with scratch.open("r+b") as file:
-            os.fsync(file.fileno())
-        scratch.chmod(mode)
-        scratch.replace(target)
-        if os.name == "posix":
-            folder = os.open(target.parent, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
+        _install(scratch, path, mode)
     except (OSError, SafetensorError) as error:
         raise FileError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
     finally:
+        if along_with is not None:
+            recover(along_with)
         if scratch.exists():
             scratch.unlink()
+
+
+def _prepare_undo(path: Path, scratch: Path) -> None:
+    """Keep a copy of the file, and note that it is to be put back for as long as `scratch` exists."""
+    if path.exists():
+        with replacing(beside(path, "old"), private=True) as copy:
+            shutil.copyfile(path, copy)
+    note = beside(path, "undo")
+    same_drive = scratch.drive == note.drive  # a relative path survives a move of the folder
+    write_text(note, os.path.relpath(scratch, note.parent) if same_drive else str(scratch))
+
+
+def recover(path: Path) -> None:
+    """Put back a file that was replaced along with another, if the other never was. Lock it first."""
+    note = beside(path, "undo")
+    old = beside(path, "old")
+    try:
+        if note.exists():
+            scratch = note.parent / note.read_text(encoding="utf-8")
+            if scratch.suffix == ".part" and scratch.exists():
+                _put_back(old, path)
+                scratch.unlink()
+            note.unlink()
+        old.unlink(missing_ok=True)
+    except OSError as error:
+        raise FileError(f"cannot undo an unfinished change to {path}: {error.strerror}") from error
+
+
+def _put_back(old: Path, path: Path) -> None:
+    if not old.exists():
+        path.resolve().unlink(missing_ok=True)
+    elif not path.exists() or digest_of(old) != digest_of(path):
+        copy_file(old, path)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with replacing(target) as scratch:
+        shutil.copyfile(source, scratch)
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from support import assert_same_model, state_dicts
 
 import simeon
-from simeon.cli import aggregate as module
+from simeon.cli import file_round as module
 from simeon.models.files import read_model
 
 

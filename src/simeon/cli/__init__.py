@@ -33,6 +33,9 @@ def main() -> None:
     try:
         app()
     except SimeonError as error:
-        for line in f"error: {error}".split("\n"):
-            errors.print(plain(line))
-        sys.exit(1)
+        cause = str(error)
+    except MemoryError as error:
+        cause = f"there is not enough memory: {str(error) or 'an allocation failed'}"
+    for line in f"error: {cause}".split("\n"):
+        errors.print(plain(line))
+    sys.exit(1)

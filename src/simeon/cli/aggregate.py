@@ -3,19 +3,20 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from simeon.aggregator import Aggregator, Result
+from simeon.cli.file_round import Changes, FileRound
 from simeon.cli.terminal import errors, output, plain, print_table
-from simeon.errors import FileError, ModelError, SettingError, unknown
-from simeon.models.files import codec, read_model, read_replies, write_model
+from simeon.errors import FileError, SettingError
+from simeon.models.files import codec
 from simeon.models.screening import check_client_count
-from simeon.rules.names import resolve, title
+
+_MAX_NAMED = 8
 
 
 def aggregate(
@@ -42,32 +43,10 @@ def aggregate(
     check_client_count(len(files))
     sites = _name_sites(files)
     _check_paths(sites, base, out, state)
-    aggregator = _open(rule, f, state)
-    sizes = dict(map(_parse_size, size or []))
-    for name in [*sizes, *(ban or []), *(forget or [])]:
-        if name not in sites and name not in aggregator.known:
-            raise SettingError(unknown("site", name, sites))
-    aggregator.sizes = {**aggregator.sizes, **sizes}
-    for name in forget or []:
-        aggregator.forget(name)
-    for name in ban or []:
-        aggregator.ban(name)
-
     _allow_open_files(len(sites))
-    inputs = [*sites.values(), *([base] if base else [])]
-    before = _stamps(inputs)
-    try:
-        start = read_model(base) if base else None
-    except ModelError as error:
-        raise ModelError(f"the base model {base} is unusable: {error}") from None
-    result = (aggregator.aggregate if state else aggregator.preview)(read_replies(sites), base=start)
-    # The files are mapped and read twice: one that changed could have shown the rule other values.
-    if changed := [path for path, stamp in _stamps(inputs).items() if stamp != before[path]]:
-        raise FileError(f"{changed[0]} changed while it was being read; nothing was written")
-    write_model(out, result.value)
-    if state:  # last, so that a round that fails is never remembered
-        aggregator.save(state)
-    _show(result, list(sites), title(aggregator.rule), out, as_json)
+    changes = Changes(dict(map(_parse_size, size or [])), ban or [], forget or [])
+    report = FileRound(sites, base, out, state, rule, f, changes).run()
+    _show(report, list(sites), out, as_json)
 
 
 def _name_sites(files: Sequence[str]) -> dict[str, Path]:
@@ -117,14 +96,6 @@ def _check_paths(sites: dict[str, Path], base: Path | None, out: Path, state: Pa
             raise FileError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
 
 
-def _open(rule: str | None, f: int | None, state: Path | None) -> Aggregator:
-    if state is None or not state.exists():
-        return Aggregator(rule or "simeon", f=f)
-    if rule is None and f is not None:
-        raise SettingError(f"{state} has its own rule and f; give --rule too, or leave out -f")
-    return Aggregator.load(state, resolve(rule, f) if rule else None)
-
-
 def _allow_open_files(count: int) -> None:
     """Each mapped file holds a descriptor, and the usual allowance is 1,024."""
     with suppress(ImportError, ValueError):
@@ -134,28 +105,31 @@ def _allow_open_files(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count + 256), hard))
 
 
-def _stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
-    try:
-        return {path: ((s := path.stat()).st_size, s.st_ctime_ns) for path in paths}
-    except OSError as error:
-        raise FileError(f"cannot read {error.filename}: {error.strerror}") from error
-
-
-def _show(result: Result, sites: Sequence[str], rule: str, out: Path, as_json: bool) -> None:
+def _show(report: dict[str, Any], sites: Sequence[str], out: Path, as_json: bool) -> None:
+    if report["repeat"]:
+        errors.print("These files were already aggregated. This is that round again, and it counts once.")
+    if report["not_kept"]:
+        lost = _listed(report["not_kept"])
+        errors.print(plain(f"Not kept in {out}: {lost}. Only a base of the output's own kind is kept whole."))
     if as_json:
-        facts = {
-            key: getattr(result, key) for key in ("weights", "rejected", "reasons", "alarm", "iterations")
-        }
-        print(json.dumps({"version": 1, "rule": rule, "output": str(out), **facts}, indent=2))
+        print(json.dumps({"version": 1, "output": str(out), **report}, indent=2))
         return
+    weights = report["weights"]
+    rejected = report["rejected"]
     rows = []
     for site in sites:
-        weight = "used" if result.weights is None else f"{result.weights.get(site, 0):.1%}"
-        note = result.rejected.get(site) or result.reasons.get(site, "")
-        rows.append([site, "left out" if site in result.rejected else weight, note])
+        weight = "used" if weights is None else f"{weights.get(site, 0):.1%}"
+        note = rejected.get(site) or report["reasons"].get(site, "")
+        rows.append([site, "left out" if site in rejected else weight, note])
     print_table(["site", "weight", ""], rows, left=(0, 2))
-    if result.alarm:
-        errors.print(f"alarm: {result.alarm}")
-    output.print(
-        plain(f"Wrote {out}: {rule} over {len(sites) - len(result.rejected)} of {len(sites)} sites.")
-    )
+    if report["alarm"]:
+        errors.print(f"alarm: {report['alarm']}")
+    if report["kept"]:
+        output.print(plain(f"Kept as in the base, not aggregated: {_listed(report['kept'])}."))
+    done = f"{out} holds" if report["repeat"] else f"Wrote {out}:"
+    output.print(plain(f"{done} {report['rule']} over {len(sites) - len(rejected)} of {len(sites)} sites."))
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(f"{name:.80}" for name in names[:_MAX_NAMED]) + more

@@ -1,6 +1,5 @@
 """Make each round durable, so that a kill at any moment loses at most the round in progress."""
 
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,18 +8,13 @@ from typing import Any
 from simeon.errors import FileError, SettingError
 from simeon.federation.coordinator import Coordinator
 from simeon.federation.record import Record, Round
-from simeon.storage import Format, from_unchecked, nest, replacing, unnest
+from simeon.storage import Format, copy_file, from_unchecked, nest, unnest
 from simeon.types import Array
 
 CHECKPOINT = Format(
     "checkpoint", 2, migrations={1: from_unchecked("model/*weight", "aggregator/overall/seats")}
 )
 RECORD_FILE = "record.jsonl"
-
-
-def _copy(source: Path, target: Path) -> None:
-    with replacing(target) as scratch:
-        shutil.copyfile(source, scratch)
 
 
 class Journal:
@@ -68,7 +62,7 @@ class Journal:
         CHECKPOINT.save(self._checkpoint, header, arrays | nest("extra", extra))
         if self._keep:
             self._history.mkdir(exist_ok=True)
-            _copy(self._checkpoint, self._history / f"{coordinator.round}.safetensors")
+            copy_file(self._checkpoint, self._history / f"{coordinator.round}.safetensors")
             for number, path in self._kept().items():
                 if number <= coordinator.round - self._keep:
                     path.unlink()
@@ -85,8 +79,8 @@ class Journal:
         folder, record = self._log.parent, Record.read(self._log)
         aside = Path(tempfile.mkdtemp(prefix=f"after-round-{number}-", dir=folder))
         for path in (self._checkpoint, self._log):
-            _copy(path, aside / path.name)
-        _copy(kept[number], self._checkpoint)
+            copy_file(path, aside / path.name)
+        copy_file(kept[number], self._checkpoint)
         Record(record.header, record.rounds[:number]).write(self._log)
         for path in [*folder.glob("model.*"), *(path for n, path in kept.items() if n > number)]:
             path.rename(aside / path.name)

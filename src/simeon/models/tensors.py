@@ -27,7 +27,7 @@ _EXTENDED = frozenset(
 )
 
 
-def _extended_dtype(name: str) -> np.dtype[Any]:
+def extended_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # slower to import than NumPy itself, and most models do not need it
 
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
@@ -35,7 +35,7 @@ def _extended_dtype(name: str) -> np.dtype[Any]:
 
 
 def bfloat16() -> np.dtype[Any]:
-    return _extended_dtype("bfloat16")
+    return extended_dtype("bfloat16")
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
@@ -70,7 +70,7 @@ def as_array(name: Hashable, value: Any) -> Array:
             if kind in _EXTENDED:
                 plain = torch.int16 if value.itemsize == 2 else torch.int8
                 bits: Array = value.detach().view(plain).numpy(force=True)
-                return np.asarray(bits.view(_extended_dtype(kind)))
+                return np.asarray(bits.view(extended_dtype(kind)))
             shared: Array = value.numpy(force=True)
             return shared
         if isinstance(value, np.ndarray | np.generic | Real) or _is_numbers(value):

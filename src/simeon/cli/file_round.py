@@ -1,0 +1,178 @@
+"""One round over model files, in which the output and the state change together, and only once."""
+
+import copy
+import gc
+import importlib
+import os
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from simeon.aggregator import STATE, Aggregator
+from simeon.cli.history import RECEIPT, History, Receipt, digest, weights_digest
+from simeon.errors import FileError, ModelError, SettingError, unknown
+from simeon.models.checkpoints import left_behind, next_file, unsent, without
+from simeon.models.files import ModelFile, codec, read_file, read_replies
+from simeon.rules.names import resolve, title
+from simeon.storage import beside, digest_of, locked, recover, replacing, stamp_of
+
+Report = dict[str, Any]
+"""What `--json` prints of a round."""
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What the operator asks of the aggregator before the round."""
+
+    sizes: Mapping[str, float]
+    ban: Collection[str]
+    forget: Collection[str]
+
+    def applied_to(self, aggregator: Aggregator) -> Aggregator:
+        changed = copy.copy(aggregator)
+        changed.sizes = {**changed.sizes, **self.sizes}
+        for name in self.forget:
+            changed.forget(name)
+        for name in self.ban:
+            changed.ban(name)
+        return changed
+
+
+@dataclass(frozen=True)
+class FileRound:
+    """The arguments of `simeon aggregate`."""
+
+    sites: dict[str, Path]
+    base: Path | None
+    out: Path
+    state: Path | None
+    rule: str | None
+    f: int | None
+    changes: Changes
+
+    @property
+    def _replaces_base(self) -> bool:
+        return self.base is not None and os.path.realpath(self.base) == os.path.realpath(self.out)
+
+    @property
+    def _history_file(self) -> Path | None:
+        """None if doing the round again could do no harm: it has no memory, and leaves its base alone."""
+        return self.state or (beside(self.out, "rounds") if self._replaces_base else None)
+
+    def run(self) -> Report:
+        """Do the round, after any other command that is writing the same output or state."""
+        with ExitStack() as locks:
+            # Every command takes its locks in one order, so that no two wait for each other.
+            for path in sorted(filter(None, [self.out, self.state]), key=os.path.realpath):
+                locks.enter_context(locked(path))
+            return self._run()
+
+    def _run(self) -> Report:
+        stamps = {path: stamp_of(path) for path in filter(None, [*self.sites.values(), self.base])}
+        history = self._read_history()
+        files = {site: digest_of(path) for site, path in self.sites.items()} if self._history_file else {}
+        repeat = history.repeats_last(files.values())
+        start = self._aggregator(history.before if repeat else history.after, repeat)
+        request = digest([files, start.snapshot()[0]])
+        base = self._base_digest()
+        if repeat and history.led_to(base):
+            return self._already_applied(history, request)
+        if not (repeat or self.state or history.led_to(base)):
+            history = History()  # the base was put back or replaced, so the receipt is not about it
+        if not repeat and history.had(files.values()):
+            raise SettingError("these files were already aggregated in an earlier round; nothing was written")
+
+        aggregator = copy.copy(start)
+        with replacing(self.out, along_with=self._history_file) as scratch:
+            report, output = self._write_output(scratch, aggregator)
+            if self._replaces_base:
+                gc.collect()  # Windows cannot replace a file that is still mapped
+            _check_unchanged(stamps)
+            if self._history_file:
+                digests = sorted(files.values())
+                receipt = Receipt(files=digests, request=request, base=base, output=output, report=report)
+                history = history.followed_by(receipt)
+                if self.state:
+                    history = replace(history, before=start, after=aggregator)
+                history.write(self._history_file)
+        return report | {"repeat": repeat}
+
+    def _read_history(self) -> History:
+        if self._history_file is None:
+            return History()
+        recover(self._history_file)
+        if self.state and self.state.exists() and self.rule is None and self.f is not None:
+            raise SettingError(f"{self.state} has its own rule and f; give --rule too, or leave out -f")
+        rule = resolve(self.rule, self.f) if self.rule else None
+        return History.read(self._history_file, STATE if self.state else RECEIPT, rule)
+
+    def _aggregator(self, stored: Aggregator | None, repeat: bool) -> Aggregator:
+        """With the operator's changes."""
+        aggregator = stored or Aggregator(self.rule or "simeon", f=self.f)
+        forgotten = () if repeat else self.changes.forget  # the first run of a round has forgotten them
+        for name in [*self.changes.sizes, *self.changes.ban, *forgotten]:
+            if name not in self.sites and name not in aggregator.known:
+                raise SettingError(unknown("site", name, self.sites))
+        return self.changes.applied_to(aggregator)
+
+    def _read_base(self) -> ModelFile | None:
+        try:
+            return read_file(self.base) if self.base else None
+        except ModelError as error:
+            raise ModelError(f"the base model {self.base} is unusable: {error}") from None
+
+    def _base_digest(self) -> str | None:
+        base = self._read_base() if self._history_file else None
+        return weights_digest(base.weights) if base else None
+
+    def _already_applied(self, history: History, request: str) -> Report:
+        """The base is this very round's result, so there is nothing to do the round again from."""
+        last = history.last
+        assert last is not None
+        if request == last.request and self._replaces_base:
+            return last.report | {"repeat": True}
+        outcome = "nothing was written"
+        if self.state and history.before and history.after and request != last.request:
+            before = self.changes.applied_to(history.before)
+            replace(history, before=before, after=self.changes.applied_to(history.after)).write(self.state)
+            outcome = f"it is unchanged, and {self.state} keeps any ban or size for later rounds"
+        raise SettingError(
+            f"these files were already aggregated, and {self.base} is the result; {outcome}. "
+            "To do that round differently, give the base that the sites started from"
+        )
+
+    def _write_output(self, scratch: Path, aggregator: Aggregator) -> tuple[Report, str | None]:
+        """Aggregate into the scratch file. Returns the report, and the new weights' digest if it is needed.
+
+        Neither refers to a mapped input, so those are released on return.
+        """
+        importlib.import_module("simeon.kernels.cpu")  # before the files can leave it no memory to load in
+        base = self._read_base()
+        replies = read_replies(self.sites)
+        readable = {site: file for site, file in replies.items() if isinstance(file, ModelFile)}
+        fixed = unsent(base.weights, [file.weights for file in readable.values()]) if base else set()
+        models = replies | {site: without(file.weights, fixed) for site, file in readable.items()}
+        combine = aggregator.aggregate if self.state else aggregator.preview
+        result = combine(models, base=without(base.weights, fixed) if base else None)
+
+        used = [file for site, file in readable.items() if site not in result.rejected]
+        written = next_file(
+            result.value, codec(self.out), base, codec(self.base) if self.base else None, used
+        )
+        codec(self.out).write(scratch, written)
+        lost = left_behind(written, [base] if base else used)
+        kept = [name for name in base.others if name not in lost] + sorted(fixed) if base else []
+        report = {"rule": title(aggregator.rule), "kept": kept, "not_kept": lost} | {
+            key: getattr(result, key) for key in ("weights", "rejected", "reasons", "alarm", "iterations")
+        }
+        weights = (base.weights if base else {}) | result.value
+        return report, weights_digest(weights) if self._history_file else None
+
+
+def _check_unchanged(stamps: Mapping[Path, tuple[int, ...]]) -> None:
+    """The files are mapped and read twice: one that changed could have shown the rule other values."""
+    for path, stamp in stamps.items():
+        if stamp_of(path) != stamp:
+            raise FileError(f"{path} changed while it was being read; nothing was written")

@@ -1,0 +1,152 @@
+"""`simeon aggregate` changes its output and its state together, once, and one command at a time."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import save_file
+from support import state_dicts
+
+import simeon
+from simeon.storage import locked
+
+MODEL = "g.safetensors"
+IN_PLACE = "--base", MODEL, "-o", MODEL
+STATE = "--state", "state"
+KILLED_AT_THE_OUTPUT = f"""
+import os
+from simeon.cli import main
+
+replace = os.replace
+os.replace = lambda source, target: os._exit(9) if target.name == {MODEL!r} else replace(source, target)
+main()
+"""
+
+
+@pytest.fixture
+def aggregate(command):
+    """Run a round over the files of that seed. There is a base to start from."""
+    save_file(state_dicts(9)["site-0"], MODEL)
+    return lambda seed, *more: command("aggregate", *sites(seed), *more)
+
+
+def sites(seed):
+    Path(f"round-{seed}").mkdir(exist_ok=True)
+    for site, model in state_dicts(seed).items():
+        save_file(model, f"round-{seed}/{site}.safetensors")
+    return sorted(Path(f"round-{seed}").iterdir())
+
+
+def stored():
+    return {path.name: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+
+
+def restore(files):
+    for name in stored():
+        Path(name).unlink()
+    for name, content in files.items():
+        Path(name).write_bytes(content)
+
+
+def banned():
+    return simeon.Aggregator.load("state").snapshot()[0]["banned"]
+
+
+@pytest.mark.parametrize(
+    "options", [IN_PLACE, (*IN_PLACE, *STATE), ("--base", MODEL, "-o", "next.npz", *STATE)]
+)
+def test_a_round_run_twice_counts_once(aggregate, options):
+    aggregate(0, *options)
+    first = json.loads(aggregate(1, *options, "--json").out)
+    before = stored()
+    again = aggregate(1, *options, "--json")
+    assert "already aggregated" in again.err
+    assert (first["repeat"], json.loads(again.out)) == (False, first | {"repeat": True})
+    older = aggregate(0, *options)
+    assert (older.code, "in an earlier round" in older.err) == (1, True)
+    assert stored() == before
+
+
+def test_a_base_that_is_put_back_can_go_through_its_rounds_again(aggregate):
+    start = Path(MODEL).read_bytes()
+    ends = []
+    for _ in range(2):
+        Path(MODEL).write_bytes(start)
+        assert [aggregate(seed, *IN_PLACE).code for seed in range(3)] == [0, 0, 0]
+        ends.append(Path(MODEL).read_bytes())
+    assert ends[0] == ends[1] != start
+
+
+def test_one_new_file_makes_a_new_round(command, aggregate):
+    aggregate(0, *IN_PLACE, *STATE)
+    done = command("aggregate", *sites(0)[1:], sites(1)[0], *IN_PLACE, *STATE, "--json")
+    assert not json.loads(done.out)["repeat"]
+
+
+def test_a_round_done_again_with_a_ban_or_a_late_site_is_as_if_done_so_at_first(command, aggregate):
+    options = "--base", MODEL, "-o", "next.npz", *STATE
+    aggregate(0, *options)
+    start = stored()
+    aggregate(1, *options, "--ban", "site-2")
+    expected = stored()
+    restore(start)
+    command("aggregate", *sites(1)[:-1], *options)
+    aggregate(1, *options, "--ban", "site-2")
+    assert stored() == expected
+
+
+def test_a_ban_is_kept_when_the_round_has_already_replaced_its_base(aggregate):
+    aggregate(0, *IN_PLACE, *STATE)
+    model = Path(MODEL).read_bytes()
+    for _ in range(2):
+        done = aggregate(0, *IN_PLACE, *STATE, "--ban", "site-2")
+        assert (done.code, "give the base that the sites started from" in done.err) == (1, True)
+    assert (Path(MODEL).read_bytes(), banned()) == (model, ["site-2"])
+
+
+@pytest.mark.parametrize("earlier", [0, 1])
+@pytest.mark.parametrize("unwritable", ["state", MODEL])
+def test_a_file_that_cannot_be_replaced_leaves_both_as_they_were(aggregate, monkeypatch, unwritable, earlier):
+    for seed in range(earlier):
+        aggregate(seed, *IN_PLACE, *STATE)
+    before = stored()
+    replace = os.replace
+
+    def refuse(source, target):
+        if target.name == unwritable:
+            raise OSError(errno.EACCES, "Permission denied")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", refuse)
+    assert f"cannot write {unwritable}" in aggregate(5, *IN_PLACE, *STATE).err
+    assert stored() == before
+
+
+def test_a_round_killed_between_state_and_output_is_undone(aggregate):
+    aggregate(0, *IN_PLACE, *STATE)
+    start = stored()
+    aggregate(2, *IN_PLACE, *STATE)
+    expected = stored()
+    restore(start)
+    subprocess.run([sys.executable, "-c", KILLED_AT_THE_OUTPUT, "aggregate", *sites(1), *IN_PLACE, *STATE])
+    assert (stored()[MODEL] == start[MODEL], stored()["state"] == start["state"]) == (True, False)
+    aggregate(2, *IN_PLACE, *STATE)
+    assert stored() == expected
+
+
+def test_commands_on_one_state_take_turns_and_lose_no_ban(aggregate):
+    def start(i):
+        options = "-o", f"{i}.npz", *STATE, "--ban", f"site-{i}"
+        return subprocess.Popen([sys.executable, "-m", "simeon", "aggregate", *sites(i), *options])
+
+    with locked("state"):
+        processes = [start(0), start(1)]
+        with pytest.raises(subprocess.TimeoutExpired):
+            processes[0].wait(3)
+        assert not Path("state").exists()
+    assert [process.wait() for process in processes] == [0, 0]
+    assert banned() == ["site-0", "site-1"]
