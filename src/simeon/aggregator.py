@@ -116,6 +116,11 @@ class Aggregator:
         """The clients that have a history, a size or a ban."""
         return self._banned.union(self._memory.ids, self._sizes)
 
+    @property
+    def banned(self) -> frozenset[Any]:
+        """The clients that are left out of every round."""
+        return self._banned
+
     def ban(self, client: ClientId) -> None:
         """Leave this client out of every round, until it is forgotten."""
         with self._lock:

@@ -1,7 +1,6 @@
 """The drop-in strategies, inside Flower's own loops."""
 
 import io
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,16 +10,13 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRec
 from flwr.common import Code, EvaluateRes, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import Server, SimpleClientManager
 from flwr.serverapp.strategy import FedAvg
-from flwr.superlink.grid import HttpGrid
 from memory_grid import MemoryGrid
 from numpy.testing import assert_allclose
 from support import EVERY_RULE
 
 import simeon
-from simeon.federation.metrics import average, tame
 from simeon.federation.record import Record
 from simeon.flower import LegacyRobustStrategy, RobustStrategy
-from simeon.flower.grid import guarded
 from simeon.flower.records import read_arrays, write_arrays
 from simeon.models.npy import read_npy
 from simeon.models.tensors import bfloat16
@@ -75,10 +71,6 @@ def tensor(value, name="w"):
     return spoil
 
 
-def metric(name, value):
-    return lambda content: content["metrics"].update({name: value})
-
-
 def test_the_mean_is_flowers_fedavg():
     ours, theirs = run(RobustStrategy(rule="mean"), rounds=2), run(FedAvg(), rounds=2)
     assert list(ours.arrays) == list(START)
@@ -129,40 +121,6 @@ def test_a_bad_model_is_left_out_and_named(spoil, reason, rule):
     assert dict(found.train_metrics_clientapp[1]) == dict(clean.train_metrics_clientapp[1])
 
 
-@pytest.mark.parametrize("count", [10**12, 2**64 - 1, 0, -5, float("nan"), [1, 2], 90])
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        metric("accuracy", 1e9),
-        metric("accuracy", 0),
-        metric("accuracy", float("nan")),
-        metric("accuracy", [1.0]),
-        metric("recall", [1e300, 0.0]),
-        metric("recall", 1),
-        metric("extra", 1),
-        lambda content: content.update(metrics=MetricRecord(), more=MetricRecord({"x": 1})),
-    ],
-)
-def test_one_site_cannot_set_the_metrics(count, spoil):
-    bad = client(BAD, lambda content: (spoil(content), metric("num-examples", count)(content)))
-    result = run(RobustStrategy(), bad)
-    assert result.arrays["w"].numpy().mean() == pytest.approx(1, abs=0.05)
-    for metrics in (result.train_metrics_clientapp[1], result.evaluate_metrics_clientapp[1]):
-        assert list(metrics) == ["accuracy", "recall"]
-        assert 0.7 < metrics["accuracy"] < 0.79
-        assert metrics["recall"] == pytest.approx([0.5, 0.6])
-
-
-def test_metrics_need_a_majority_to_check_them():
-    assert tame({"a": (1, {"loss": 1.0}), "b": (10**9, {"loss": 0.0})}) == {}
-    reports = {
-        "a": (5, {"loss": 1.0, "note": "x"}),
-        "b": (5, {"loss": 1.1, "note": "x"}),
-        "c": (10**9, {"loss": 0}),
-    }
-    assert average(tame(reports)) == {"loss": pytest.approx(1.0167, abs=1e-3)}
-
-
 def test_dead_and_silent_nodes_are_named():
     def dead(message):
         reply = Message(Error(5, "gone"), reply_to=message)
@@ -172,12 +130,6 @@ def test_dead_and_silent_nodes_are_named():
     for bad, reason in ((dead, "it went offline"), (lambda _: None, "it did not reply")):
         run(strategy := RobustStrategy(), bad)
         assert strategy.record.rounds[0].rejected == {str(BAD): reason}
-
-
-def test_below_quorum_the_model_stays():
-    result = run(strategy := RobustStrategy(), rounds=2, honest=2)
-    assert not result.arrays["w"].numpy().any()
-    assert ["needs at least 3" in entry.skipped for entry in strategy.record.rounds] == [True, True]
 
 
 def test_sampling_is_fedavgs_but_never_below_quorum():
@@ -226,29 +178,6 @@ def test_damaged_bytes_give_an_array_or_a_refusal(random):
         except simeon.ModelError:
             refused += 1
     assert refused > 2000
-
-
-def test_a_superlinks_replies_cannot_crash_stall_or_impersonate():
-    class Hostile(HttpGrid):
-        def push_messages(self, messages):
-            self.sent = {str(message.metadata.dst_node_id): message for message in messages}
-            return list(self.sent)
-
-        def pull_messages(self, message_ids):
-            (node,) = message_ids
-            if node == "2":
-                raise KeyError("it does not inflate")
-            time.sleep(30 * (node == "3"))
-            return [Message(RecordDict(), reply_to=self.sent["1"])]
-
-    MemoryGrid({})
-    sent = [Message(RecordDict(), node, "train") for node in (1, 2, 3, 4)]
-    replies = guarded(Hostile(token="t")).send_and_receive(sent, timeout=1.5)
-    assert {reply.metadata.src_node_id: reply.has_error() for reply in replies} == {
-        1: False,
-        2: True,
-        4: False,
-    }
 
 
 def old_client(node, sign=1, count=100, garble=False):

@@ -8,11 +8,16 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
 from simeon.errors import FileError
-from simeon.federation.metrics import Report, average, scalars, tame
+from simeon.federation.metrics import Report, average, beside, scalars, screen, spread
+from simeon.limits import MAX_ROUNDS
 from simeon.storage import Format, write_text
 
-RECORD = Format("run record", 1)
+# Version 2 added `Round.unbelieved`, which is empty in an older record.
+RECORD = Format("run record", 2, migrations={1: lambda header: header})
+_TEXT = re.compile(rb"[ -~\t\r]*")  # all that a line holds, however early it was cut
 
 
 def subfolder(label: str) -> str:
@@ -20,6 +25,7 @@ def subfolder(label: str) -> str:
     return re.sub(r"[^\w+=-]+", "-", label).strip("-")[:100] or "rule"
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Round:
     number: int
@@ -35,17 +41,24 @@ class Round:
     """Who really attacked, which only a simulation knows."""
     sites: dict[str, dict[str, float]] = field(default_factory=dict)
     """What each site reported, where the metrics come from the sites."""
-
     note: str | None = None
+    unbelieved: dict[str, str] = field(default_factory=dict)
+    """Why a site's metrics were left out. That says nothing of its update."""
 
     def assessed(self, reports: Mapping[str, Report]) -> "Round":
-        """With the sites' evaluation of the round's model."""
-        combined = scalars(average(tame(reports)))
+        """With the sites' evaluation of the round's model, as far as it is believable."""
+        return self.measured(*screen(reports))
+
+    def measured(self, believed: Mapping[str, Report], faults: dict[str, str]) -> "Round":
+        """With screened reports: each site's figures, their average and their spread."""
+        averages = scalars(average(believed))
         sites = {
-            site: {name: value for name, value in scalars(own).items() if name in combined}
-            for site, (_, own) in reports.items()
+            site: {name: value for name, value in scalars(own).items() if name in averages}
+            for site, (count, own) in believed.items()
+            if count
         }
-        return replace(self, metrics=self.metrics | combined, sites=sites)
+        figures = self.metrics | beside(averages, spread(believed))
+        return replace(self, metrics=figures, sites=sites, unbelieved=self.unbelieved | faults)
 
     @property
     def attackers_share(self) -> float | None:
@@ -56,6 +69,9 @@ class Round:
 
     def line(self) -> str:
         return json.dumps(asdict(self)) + "\n"
+
+
+_ROUND = TypeAdapter(Round)
 
 
 @dataclass
@@ -100,10 +116,37 @@ class Record:
     def read(cls, path: Path) -> "Record":
         """A last line with no end is a write in progress, or one cut short, and is passed over."""
         try:
-            header, *rounds = map(json.loads, path.read_text(encoding="utf-8").split("\n")[:-1])
-            record = cls(RECORD.upgrade(header, path))
-            for entry in rounds:
-                record.append(None, Round(**entry))
-            return record
-        except (OSError, ValueError, TypeError) as error:
-            raise FileError(f"cannot read the run record {path}: {error}") from error
+            *lines, unfinished = path.read_bytes().split(b"\n")
+        except OSError as error:
+            raise FileError(f"cannot read the run record {path}: {error.strerror}") from error
+        if not _TEXT.fullmatch(unfinished):
+            raise _damaged(path, f"line {len(lines) + 1}, its last, has been overwritten")
+        if not lines:
+            raise _damaged(path, "its header is cut short" if unfinished else "it is empty")
+        record = cls(RECORD.upgrade(_parse(lines[0], 1, path), path))
+        for place, line in enumerate(lines[1:], 2):
+            record.append(None, _parse_round(line, place, path))
+        return record
+
+
+def _damaged(path: Path, cause: str) -> FileError:
+    return FileError(f"the run record {path} is damaged: {cause}")
+
+
+def _parse(line: bytes, place: int, path: Path) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"line {place} is not JSON ({error})") from error
+
+
+def _parse_round(line: bytes, place: int, path: Path) -> Round:
+    try:
+        entry = _ROUND.validate_python(_parse(line, place, path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+        raise _damaged(path, f"line {place} is not a round ({cause:.200})") from error
+    if not 0 <= entry.number <= MAX_ROUNDS:
+        raise _damaged(path, f"line {place} has the round number {entry.number}")
+    return entry

@@ -9,7 +9,7 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from simeon.errors import ModelError
-from simeon.flower.grid import failure, guarded
+from simeon.flower.grid import GRACE, failure, guarded
 from simeon.flower.wire import MESSAGE_TYPE, fingerprint_of, pack, unpack
 from simeon.privacy.parties import Message, failed, respond
 
@@ -29,11 +29,11 @@ class GridCarrier:
         post: dict[str, list[Message]] = {}
         for message in messages:
             post.setdefault(message.recipient, []).append(message)
+        # They expire, so that a straggler does not go on to work on rounds that are over.
+        # A reply expires with its message, which must therefore outlive the last look for it.
+        lifetime = self._deadline + GRACE
         envelopes = {
-            # They expire, so that a straggler does not go on to work on rounds that are over.
-            name: Envelope(
-                pack(own, self._fingerprint, packed), nodes[name], MESSAGE_TYPE, ttl=self._deadline
-            )
+            name: Envelope(pack(own, self._fingerprint, packed), nodes[name], MESSAGE_TYPE, ttl=lifetime)
             for name, own in post.items()
             if name in nodes
         }

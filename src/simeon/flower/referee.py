@@ -10,24 +10,46 @@ from typing import Any
 from flwr.common import log
 
 from simeon.aggregator import Aggregator
-from simeon.errors import FileError, SettingError
+from simeon.errors import FileError, QuorumError, SettingError
 from simeon.federation import metrics
 from simeon.federation.coordinator import conclude
 from simeon.federation.journal import RECORD_FILE
 from simeon.federation.record import Record, Round, subfolder
+from simeon.flower.training import Arrays, Replies, aggregate_replies
+from simeon.models.screening import Unusable
 from simeon.rules.base import Rule
 from simeon.rules.names import title
 from simeon.storage import PathLike
-from simeon.types import ClientId, Model
 
 STATE_FILE = "aggregator.state"
 _MAX_LOGGED = 10  # nodes a round
+_BANNED = "it is banned"
 
 
 def warn(reasons: Mapping[Any, str], what: str) -> None:
     """A node may have written its reason, so that is quoted."""
     for node, why in list(reasons.items())[:_MAX_LOGGED]:
         log(WARNING, "Node %s was %s: %a", node, what, why)
+
+
+def combined(
+    function: Callable[[list[str]], Mapping[str, Any]], fields: Mapping[str, Mapping[str, Any]]
+) -> Mapping[str, Any]:
+    """Call a user's function, which is given the nodes whose replies it is to combine.
+
+    It gets them all. One odd reply must not end the run, so if it fails and the `fields` of some nodes are
+    unlike most nodes', it is called again without those.
+    """
+    if not fields:
+        return {}
+    try:
+        return function(list(fields))
+    except Exception:  # the user's code fails however the odd reply leads it to
+        odd = metrics.misfits(fields)
+        if not 0 < len(odd) < len(fields):
+            raise
+    warn(odd, "left out of your metrics function, which failed with it")
+    return function([node for node in fields if node not in odd])
 
 
 class Referee:
@@ -42,6 +64,8 @@ class Referee:
         self.aggregator = rule if isinstance(rule, Aggregator) else Aggregator(rule, f=f)
         self.record = Record({"rule": title(self.aggregator.rule)})
         self._folder = None if output is None else self._claim(Path(output))
+        self._most_connected = 0
+        self._earlier_rounds = 0
 
     def _claim(self, output: Path) -> Path:
         """A folder of this run's own, so that an earlier run's record stays."""
@@ -69,40 +93,66 @@ class Referee:
             raise SettingError("name a folder for the report, here or as the strategy's output")
         return write_run_report(self._folder.parent, read_records(self._folder.parent))
 
-    def _enough(self, asked: int, available: int, training: bool) -> int:
-        """How many nodes to sample at least. Fewer than a quorum would waste the round."""
-        quorum = max(2, self.aggregator.rule.quorum) if training else metrics.QUORUM
-        return max(asked, min(quorum, available))
+    def _begin_run(self) -> None:
+        """Flower counts each run's rounds from one. The record counts on, so that none is overwritten."""
+        self._earlier_rounds = self.record.rounds[-1].number if self.record.rounds else 0
+
+    def _require_training(self) -> None:
+        """Raise if this run has only skipped its rounds, since its model is then the one it began with."""
+        rounds = [entry for entry in self.record.rounds if entry.number > self._earlier_rounds]
+        if rounds and all(entry.skipped for entry in rounds):
+            last = rounds[-1]
+            rejected: Mapping[Any, str] = last.rejected
+            raise QuorumError(f"no round trained the model. In the last, {last.skipped}", rejected)
+
+    def _enough(self, asked: int, connected: int) -> int:
+        """How many nodes to sample for training at least. Fewer than a quorum would waste the round."""
+        self._most_connected = max(self._most_connected, connected)
+        return max(asked, min(max(2, self.aggregator.rule.quorum), connected))
 
     def _train(
-        self,
-        number: int,
-        models: Mapping[Any, Model],
-        base: Model | None,
-        reports: Mapping[Any, metrics.Report],
-    ) -> tuple[Model | None, dict[str, metrics.Report]]:
-        """The next model, unless the round is skipped, and the reports of the nodes that had a say in it."""
-        examples: dict[ClientId, Any] = {node: report[0] for node, report in reports.items()}
+        self, number: int, models: Replies, base: Arrays | None, reports: Mapping[Any, metrics.Report]
+    ) -> tuple[Arrays | None, dict[str, metrics.Report]]:
+        """The next model, unless the round is skipped, and the valid replies' believable reports."""
+        banned = self.aggregator.banned
+        models = {node: Unusable(_BANNED) if node in banned else model for node, model in models.items()}
+        examples = {node: count for node, (count, _) in reports.items()}
+        self._most_connected = max(self._most_connected, len(models))
         result, entry = conclude(
-            number, lambda: self.aggregator.aggregate(models, base=base, examples=examples)
+            self._earlier_rounds + number,
+            lambda: aggregate_replies(self.aggregator, models, base, examples, self._most_connected),
         )
         warn(entry.rejected, "left out")
         warn(entry.reasons, "marked down")
-        if warning := entry.skipped or entry.alarm:
+        for warning in filter(None, (entry.skipped, entry.alarm, entry.note)):
             log(WARNING, "Round %s%s: %a", number, " is skipped" * bool(entry.skipped), warning)
-        self._write(entry)
+        heard = {node: report for node, report in reports.items() if str(node) not in entry.rejected}
+        believed, faults = self._screen(number, {} if result is None else heard)
+        self._write(replace(entry, unbelieved=faults))
         if self._folder is not None:
             self.aggregator.save(self._folder / STATE_FILE)
-        heard = {str(node): report for node, report in reports.items() if str(node) not in entry.rejected}
-        return (None, {}) if result is None else (result.value, metrics.tame(heard))
+        return None if result is None else result.value, believed
 
     def _evaluate(self, number: int, reports: Mapping[Any, metrics.Report]) -> dict[str, metrics.Report]:
-        named = {str(node): report for node, report in reports.items()}
-        if tamed := metrics.tame(named):
-            self._amend(number, lambda entry: entry.assessed(named))
-        elif named:
-            log(WARNING, "Round %s has no metrics: they need %s valid replies", number, metrics.QUORUM)
-        return tamed
+        """Record the nodes' evaluation, and return the believable reports."""
+        believed, faults = self._screen(number, reports)
+        if believed or faults:
+            self._amend(number, lambda entry: entry.measured(believed, faults))
+        return believed
+
+    def _screen(
+        self, number: int, reports: Mapping[Any, metrics.Report]
+    ) -> tuple[dict[str, metrics.Report], dict[str, str]]:
+        """As `metrics.screen`, with bans, and with all that is left out logged."""
+        if all(count is None and not own for count, own in reports.values()):
+            return {}, {}  # an app that has no metrics
+        banned = {str(node): _BANNED for node in reports if node in self.aggregator.banned}
+        named = {str(node): report for node, report in reports.items() if str(node) not in banned}
+        believed, faults = metrics.screen(named)
+        warn(banned | faults, "left out of the metrics")
+        for name in metrics.undefined(believed)[:_MAX_LOGGED]:
+            log(WARNING, "Round %s has no average of %a: it is not finite at any node", number, name[:80])
+        return believed, banned | faults
 
     def _note(self, number: int, central: Mapping[str, Any]) -> None:
         """Record the server's own evaluation."""
@@ -111,6 +161,7 @@ class Referee:
 
     def _amend(self, number: int, change: Callable[[Round], Round]) -> None:
         if number > 0:
+            number += self._earlier_rounds
             rounds = self.record.rounds
             self._write(change(rounds[-1] if rounds and rounds[-1].number == number else Round(number)))
 

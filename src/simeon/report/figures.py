@@ -70,11 +70,16 @@ def draw_weights(axes: Axes, record: Record) -> None:
     """Clients down, rounds across; an equal share is mid-blue, none is white, and absence is grey."""
     clients, rounds = clients_of(record), record.rounds
     place = {client: i for i, client in enumerate(clients)}
-    grid = np.full((len(clients), len(rounds)), np.nan, np.float32)
-    for column, entry in enumerate(rounds):
-        weights = dict.fromkeys(entry.rejected, 0.0) | (entry.weights or {})
-        grid[[place[c] for c in weights], column] = np.array(list(weights.values())) * len(weights)
-    extent = 0.5, len(rounds) + 0.5, len(clients) - 0.5, -0.5
+    # A record may lack rounds, as a holder's does for those that it missed.
+    by_number = {entry.number: entry for entry in rounds}
+    first = min(1, *by_number)
+    last = max(by_number)
+    grid = np.full((len(clients), last - first + 1), np.nan, np.float32)
+    for number, entry in by_number.items():
+        weights = entry.weights or {}
+        for client, weight in (dict.fromkeys(entry.rejected, 0.0) | weights).items():
+            grid[place[client], number - first] = weight * len(weights)
+    extent = first - 0.5, last + 0.5, len(clients) - 0.5, -0.5
     image = axes.imshow(grid, _WEIGHTS, vmin=0, vmax=2.5, aspect="auto", interpolation="none", extent=extent)
     shown: Sequence[int] = range(0, len(clients), -(-len(clients) // _MAX_LABELS))
     attackers = {client for entry in rounds for client in entry.attackers}

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from simeon.errors import FileError
-from simeon.federation.record import Record
+from simeon.federation.record import Record, Round
 from simeon.storage import Format, write_text
 
 INDEX_FILE = "sweep.json"
@@ -24,8 +24,8 @@ class Outcome:
     attackers_share: float | None
     alarms: int
     skipped: int
-    curves: dict[str, list[float]] = field(default_factory=dict)
-    """The other measures, in the same rounds."""
+    curves: dict[str, list[float | None]] = field(default_factory=dict)
+    """The other measures, in the same rounds. None is for a round that lacks one."""
     shares: list[float | None] = field(default_factory=list)
     """The attackers' total weight in every round."""
     iterations: list[int | None] = field(default_factory=list)
@@ -36,6 +36,9 @@ class Outcome:
         alarms, skipped = (
             sum(getattr(r, what) is not None for r in record.rounds) for what in ("alarm", "skipped")
         )
+        others = {name: record.curve(name) for name in record.measures if name != "accuracy"}
+        by_number = {entry.number: entry for entry in record.rounds}
+        every_round = [by_number.get(number, Round(number)) for number in range(1, max(by_number) + 1)]
         return cls(
             list(curve),
             list(curve.values()),
@@ -43,12 +46,9 @@ class Outcome:
             record.attackers_share(),
             alarms,
             skipped,
-            {
-                name: list(record.curve(name).values())
-                for name in record.rounds[-1].metrics.keys() - {"accuracy"}
-            },
-            [entry.attackers_share for entry in record.rounds],
-            [entry.iterations for entry in record.rounds],
+            {name: [other.get(number) for number in curve] for name, other in others.items()},
+            [entry.attackers_share for entry in every_round],
+            [entry.iterations for entry in every_round],
         )
 
 

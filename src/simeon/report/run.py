@@ -2,14 +2,15 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 from simeon.errors import FileError
 from simeon.federation.journal import RECORD_FILE
-from simeon.federation.record import Record
+from simeon.federation.metrics import SPREADS
+from simeon.federation.record import Record, Round
 from simeon.privacy.soundness import IN_THE_CLEAR
 from simeon.report import figures
 from simeon.report.pages import percent, write_page
@@ -67,14 +68,50 @@ def suspects(record: Record) -> list[Suspect]:
     ]
 
 
-def site_scores(record: Record) -> dict[str, dict[str, float | None]]:
+@dataclass(frozen=True)
+class SiteScores:
+    round: int | None
+    """The round whose model they measure; None after fine-tuning."""
+    figures: Mapping[str, float | None]
+
+
+def site_scores(record: Record) -> dict[str, SiteScores]:
     """Each site's latest figures: from fine-tuning, or else as it reported them."""
-    latest: dict[str, dict[str, float | None]] = {}
+    latest: dict[str, SiteScores] = {}
     for entry in record.rounds:
-        latest |= {site: dict(scores) for site, scores in entry.sites.items()}
+        latest |= {site: SiteScores(entry.number, scores) for site, scores in entry.sites.items()}
     for site, scores in record.header.get("sites", {}).items():
-        latest[site] = {"accuracy": scores["global"], "tuned": scores["tuned"]}
+        latest[site] = SiteScores(None, {"accuracy": scores["global"], "tuned": scores["tuned"]})
     return dict(sorted(latest.items())[:_MAX_LISTED])
+
+
+def last_assessed(record: Record) -> Round | None:
+    """The last round whose model the sites measured."""
+    return next((entry for entry in reversed(record.rounds) if any(entry.sites.values())), None)
+
+
+def ranked_sites(entry: Round) -> dict[str, list[tuple[float, str]]]:
+    """By metric, each site's figure and name, lowest first."""
+    ranked = defaultdict(list)
+    for site, scores in entry.sites.items():
+        for name, value in scores.items():
+            ranked[name].append((value, site))
+    return {name: sorted(ranked[name]) for name in list(ranked)[:_MAX_MEASURES]}
+
+
+def unbelieved(record: Record) -> dict[str, tuple[int, str]]:
+    """The sites whose metrics were left out, each with the last round of that and its reason."""
+    found = {site: (entry.number, why) for entry in record.rounds for site, why in entry.unbelieved.items()}
+    return dict(sorted(found.items())[:_MAX_LISTED])
+
+
+def _measures(records: Sequence[Record]) -> list[str]:
+    """The metrics that get a column and a chart. Their spread across sites has a table of its own."""
+    rounds = [entry for record in records for entry in record.rounds]
+    reported = {name for entry in rounds for scores in entry.sites.values() for name in scores}
+    spreads = {f"{kind} {name}" for kind in SPREADS for name in reported} - reported
+    names = dict.fromkeys(name for entry in rounds for name in entry.metrics)
+    return [name for name in names if name not in spreads][:_MAX_MEASURES]
 
 
 def _figure(name: str, value: float | None) -> str:
@@ -83,7 +120,11 @@ def _figure(name: str, value: float | None) -> str:
 
 
 def read_records(folder: Path) -> list[Record]:
-    records = [Record.read(path) for path in sorted(folder.glob(f"*/{RECORD_FILE}"))]
+    records = []
+    for path in sorted(folder.glob(f"*/{RECORD_FILE}")):
+        records.append(Record.read(path))
+        if not isinstance(records[-1].header.get("rule"), str):
+            raise FileError(f"the run record {path} is damaged: its header names no rule")
     if not records:
         raise FileError(f"{folder} holds no run and no sweep")
     return records
@@ -91,7 +132,7 @@ def read_records(folder: Path) -> list[Record]:
 
 def write_run_report(folder: Path, records: Sequence[Record]) -> Path:
     curves, maps = {}, {}
-    measures = list(dict.fromkeys(name for record in records for name in record.measures))[:_MAX_MEASURES]
+    measures = _measures(records)
     with figures.styled():
         for metric in measures:
             figure, label = figures.new(8, 3), _LABELS.get(metric, metric)[:80]
@@ -118,6 +159,9 @@ def write_run_report(folder: Path, records: Sequence[Record]) -> Path:
         labels=_LABELS,
         figure=_figure,
         site_scores=site_scores,
+        last_assessed=last_assessed,
+        ranked_sites=ranked_sites,
+        unbelieved=unbelieved,
         maps=maps,
         suspects=suspects,
         experiment=experiment,

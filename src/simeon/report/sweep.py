@@ -2,13 +2,13 @@
 
 import csv
 import io
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
+from statistics import fmean
 
 from simeon.report import figures
-from simeon.report.outcomes import Row, averaged, worst
+from simeon.report.outcomes import Outcome, Row, averaged, worst
 from simeon.report.pages import write_page
 from simeon.storage import write_text
 
@@ -44,6 +44,15 @@ def _shade(points: float) -> str:
     return f"background:hsl(8 75% {100 - 58 * heat:.0f}%);color:{'#fff' if heat > 0.75 else '#111'}"
 
 
+def _mean_accuracy(runs: Sequence[Outcome]) -> dict[int, float]:
+    """By round, over the runs that were measured in it."""
+    by_round = defaultdict(list)
+    for run in runs:
+        for number, accuracy in zip(run.rounds, run.accuracy, strict=True):
+            by_round[number].append(accuracy)
+    return {number: fmean(by_round[number]) for number in sorted(by_round)}
+
+
 def _worst_curves(rows: Sequence[Row], attacks: dict[str, tuple[str, float]]) -> str:
     """Each rule under its own worst attack, and the control, as means over seeds."""
     outcomes = {
@@ -51,10 +60,7 @@ def _worst_curves(rows: Sequence[Row], attacks: dict[str, tuple[str, float]]) ->
         for rule, (attack, _) in attacks.items()
     }
     outcomes["honest clients alone"] = list({row.seed: row.control for row in rows}.values())
-    curves = {
-        rule: dict(zip(runs[0].rounds, np.mean([run.accuracy for run in runs], axis=0), strict=True))
-        for rule, runs in outcomes.items()
-    }
+    curves = {rule: _mean_accuracy(runs) for rule, runs in outcomes.items()}
     figure = figures.new(8, 3)
     figures.draw_curves(figure.subplots(), curves, "test accuracy")
     return figures.embedded(figure)

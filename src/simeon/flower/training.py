@@ -1,0 +1,97 @@
+"""A round's aggregate, also for the replies that FedAvg takes and an Aggregator alone does not."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from simeon.aggregator import Aggregator, Result
+from simeon.errors import QuorumError
+from simeon.models.screening import Unusable, positive_number
+from simeon.rules.base import Rule, Tolerating
+from simeon.rules.chain import Chain
+from simeon.types import Array
+
+Arrays = dict[Any, Array]
+"""A model's tensors, by name or by position."""
+Replies = Mapping[Any, Arrays | Unusable]
+_MAJORITY = 3  # the fewest nodes that have one
+
+
+def aggregate_replies(
+    aggregator: Aggregator, replies: Replies, base: Arrays | None, examples: Mapping[Any, Any], nodes: int
+) -> Result:
+    """The next model, or a QuorumError. `nodes` is the most that have been connected at once."""
+    notes = []
+    sent = [reply for reply in replies.values() if not isinstance(reply, Unusable)]
+    frozen = _frozen(sent, base or {})
+    shortened = base is not None and _is_shortened_list(base, frozen)
+    if shortened:
+        notes.append("the nodes returned a shorter list of tensors, which is the model from now on")
+        base = None
+    elif frozen:
+        notes.append(f"{len(frozen):,} of the tensors stayed as they were, as most nodes did not return them")
+        replies = {
+            n: reply if isinstance(reply, Unusable) else reply | frozen for n, reply in replies.items()
+        }
+
+    # A larger federation never falls back, or whoever can silence nodes could turn the rule off.
+    known = max(nodes, len(aggregator.known))
+    if known < max(2, min(aggregator.rule.quorum, _MAJORITY)) and not _expects_more(aggregator.rule):
+        result = _plain_average(replies, base, aggregator.sizes, examples)
+        if aggregator.rule.quorum >= _MAJORITY:
+            notes.append("fewer than three nodes have no majority, so this average is plain and not robust")
+    elif shortened:
+        # With no base these are not updates, so they must not enter the nodes' histories.
+        result = aggregator.preview(replies, examples=examples)
+    else:
+        result = aggregator.aggregate(replies, base=base, examples=examples)
+    if frozen and not shortened:
+        result = replace(result, value=result.value | frozen)
+    return replace(result, note="; ".join(notes)) if notes else result
+
+
+def _frozen(sent: list[Arrays], base: Arrays) -> Arrays:
+    """The base's tensors that most replies lack. Replies that lack them all are no models at all."""
+    returned = Counter(name for reply in sent for name in reply)
+    frozen = {name: array for name, array in base.items() if 2 * returned[name] < len(sent)}
+    return frozen if len(frozen) < len(base) else {}
+
+
+def _is_shortened_list(base: Arrays, frozen: Arrays) -> bool:
+    """Whether the tensors go by position and the last ones are missing. Then none says which it is."""
+    positions = [str(position) for position in range(len(base))]
+    if not frozen or set(map(str, base)) != set(positions):
+        return False
+    return set(map(str, frozen)) == set(positions[-len(frozen) :])
+
+
+def _expects_more(rule: Rule) -> bool:
+    """Whether the user asked for a tolerance of faulty nodes that one or two cannot give."""
+    parts = [*rule.steps, rule.rule] if isinstance(rule, Chain) else [rule]
+    return rule.quorum > _MAJORITY or any(isinstance(part, Tolerating) and part.f for part in parts)
+
+
+def _plain_average(
+    replies: Replies, base: Arrays | None, sizes: Mapping[Any, float], examples: Mapping[Any, Any]
+) -> Result:
+    """FedAvg's average of the valid replies, be there only one."""
+    if sizes:
+        examples = {node: sizes.get(node, min(sizes.values())) for node in replies}
+    elif not any(map(positive_number, examples.values())):
+        examples = dict.fromkeys(replies, 1)
+    # An Aggregator needs two replies. Entering each twice changes no average, and keeps its screening.
+    twice = {(node, copy): reply for node, reply in replies.items() for copy in range(2)}
+    counts = {(node, copy): examples.get(node, 0) for node, copy in twice}
+    try:
+        result = Aggregator("mean").preview(twice, base=base, examples=counts)
+    except QuorumError as error:
+        rejected = _once(error.rejected)
+        causes = "".join(f"; {node!r:.80} was left out: {why}" for node, why in rejected.items())
+        raise QuorumError(f"no node sent a valid model{causes}", rejected) from None
+    weights = {node: 2 * weight for node, weight in _once(result.weights or {}).items()}
+    return replace(result, weights=weights, rejected=_once(result.rejected))
+
+
+def _once(by_copy: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {node: value for (node, _), value in by_copy.items()}
