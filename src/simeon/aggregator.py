@@ -240,12 +240,13 @@ class Aggregator:
         with quiet_blas() if len(ids) in _BLAS_THREADS_WASTED else nullcontext():
             plan, memory = self.rule.plan(cohort, memory)
         _check_plan(plan, len(ids), self.rule)
-        tensors = passes.apply(plan)
+        tensors, outvoted = passes.apply(plan)
         if self.rule.anchored and remembered:
             memory = memory.noting(anchor=passes.update(tensors))
         alarm, memory = watch(layout, tensors, found.base, memory) if remembered else (None, memory)
         value = layout.build(tensors)
-        reasons = {client: why for client, why in altered.items() if client in found.replies}
+        reasons = {ids[row]: why for row, why in outvoted.items()}
+        reasons |= {client: why for client, why in altered.items() if client in found.replies}
         if not isinstance(plan, Weighted):
             return Result(value, None, found.rejected, reasons, alarm), memory
         shares = plan.coefficients / (plan.coefficients.sum() or 1)

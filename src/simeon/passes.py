@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from simeon.models.buffers import is_variance, mend_variance, weighted_median
+from simeon.models.entries import first_values, is_copy
+from simeon.models.integers import vote
 from simeon.models.layout import Layout
-from simeon.models.tensors import placed
+from simeon.models.tensors import label, placed
 from simeon.rules.base import Plan, Ranked, Weighted
 from simeon.rules.gram import Gram, majority_radii, remainder, squared_distances
 from simeon.types import Array
@@ -74,8 +76,8 @@ class Passes:
             centre = best
         return points, centre
 
-    def apply(self, plan: Plan) -> list[Array]:
-        """The aggregate's tensors, in the layout's order."""
+    def apply(self, plan: Plan) -> tuple[list[Array], dict[int, str]]:
+        """The aggregate's tensors, in the layout's order; and, by row, why a reply was outvoted on one."""
         layout, replies = self._layout, self._replies
         out = layout.empty()
         if isinstance(plan, Weighted):
@@ -84,12 +86,40 @@ class Passes:
         else:
             self._rank(plan, out)
             say = np.ones(len(replies)) if plan.mixing is None else abs(plan.mixing).sum(0)
+        self._restore_frozen(out, say)
+        seniority = plan.seniority if isinstance(plan, Weighted) else None
+        outvoted: dict[int, str] = {}
         for i, name in enumerate(layout.names):
             if i >= layout.floats:
-                out.append(weighted_median([reply[i] for reply in replies], say))
+                start = None if self._base is None else self._base[i]
+                value, strays = vote([reply[i] for reply in replies], start, seniority)
+                out.append(value)
+                for row in strays:
+                    outvoted.setdefault(
+                        row, f"its {label(name)} departs from the majority's, and was outvoted"
+                    )
             elif is_variance(name) and (out[i] < 0).any():
                 self._mend(i, out[i], say)
-        return out
+        return out, outvoted
+
+    def _restore_frozen(self, out: list[Array], say: Array) -> None:
+        """Give back, bit for bit, each float tensor that no reply with a say changed.
+
+        Sums lose the sign of a zero, and a rule that clips or has an anchor moves all tensors alike.
+        """
+        heard = [reply for reply, share in zip(self._replies, say, strict=True) if share]
+        if len(heard) < 2:  # one reply cannot show that a tensor is frozen
+            heard = list(self._replies)
+        if self._base is None and len(out) == 1:
+            return  # a lone tensor is the update itself, for the rule to act on
+        original = heard[0] if self._base is None else self._base
+        floats = len(out)
+        glances = zip(first_values(original[:floats]), first_values(heard[-1][:floats]), strict=True)
+        for i, (before, after) in enumerate(glances):
+            if before != after or is_copy(out[i], original[i]):
+                continue
+            if all(is_copy(reply[i], original[i]) for reply in heard):
+                out[i][...] = original[i]
 
     def _affine(self, coefficients: Array) -> Array:
         """Coefficients over the updates, as shares of every point."""
@@ -127,7 +157,8 @@ class Passes:
     def _mend(self, index: int, variance: Array, say: Array) -> None:
         sent = [reply[index] for reply in self._replies]
         if self._base is not None:
-            mend_variance(variance, self._base[index])
+            if not is_copy(variance, self._base[index]):
+                mend_variance(variance, self._base[index])
         elif sum(bool(part.min() >= 0) for part in sent) > len(sent) / 2:
             # Without a base these may be changes, which can be negative. Here most sent variances.
             mend_variance(variance, weighted_median(sent, np.ones_like(say)))

@@ -1,5 +1,7 @@
 """The server's optimisers."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -52,3 +54,26 @@ def test_counters_and_running_statistics_are_never_overshot(server):
     model = {"running_var": np.float16([4, 1e-3]), "count": np.array(1)}
     aggregate = {"running_var": np.float16([1, 1e-4]), "count": np.array(2)}
     assert_same_model(server.step(model, aggregate, {})[0], aggregate)
+
+
+@pytest.mark.parametrize(
+    "server",
+    [Server(learning_rate=0.5), Server(momentum=0.9), Server(optimizer="adam"), Server(optimizer="yogi")],
+)
+def test_what_is_not_trained_is_left_alone(server):
+    arrays = {
+        "mask": np.float32([0, -np.inf, np.nan]),
+        "lowest": np.float32([np.finfo(np.float32).min]),
+        "pruned": np.float32([-0.0, 0.1]),
+        "complex": np.complex64([1j]),
+        "empty": np.zeros(0),
+    }
+    model = {"w": START, "_extra_state": {"version": 1}} | arrays
+    moments = {}
+    for change in CHANGES:
+        aggregate = copy.deepcopy(model) | {"w": model["w"] + change}
+        model, moments = server.step(model, aggregate, moments)
+    assert_allclose(model["w"], follow(server))
+    assert model["_extra_state"] == {"version": 1}
+    assert all(model[name].tobytes() == array.tobytes() for name, array in arrays.items())
+    assert set(moments) <= {"m/w", "v/w"}

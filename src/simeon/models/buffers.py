@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from simeon.models.tensors import is_torch
+from simeon.models.tensors import is_torch, placed
 from simeon.types import Array
 
 _CHUNK = 1 << 16  # values across all clients, so that a large mask is never stacked whole
@@ -28,8 +28,11 @@ def library(tensor: Any) -> Any:
     return sys.modules["torch"] if is_torch(tensor) else np
 
 
-def weighted_median(arrays: Sequence[Array], weights: Array) -> Array:
-    """The lower weighted median of each element, so always a value that some client sent."""
+def weighted_median(arrays: Sequence[Array], weights: Array, distances: Array | None = None) -> Array:
+    """The lower weighted median of each element, so always a value that some client sent.
+
+    Each integer array's L1 distance from it is added to `distances`, if given.
+    """
     xp, size = library(arrays[0]), math.prod(arrays[0].shape)
     out: Array = xp.empty_like(arrays[0])
     flat, step = out.reshape(-1), max(1, _CHUNK // len(arrays))
@@ -42,7 +45,12 @@ def weighted_median(arrays: Sequence[Array], weights: Array) -> Array:
         order, columns = (values * 1).argsort(0), xp.arange(values.shape[1], device=out.device)
         below = xp.asarray(weights / (weights.sum() or 1), device=out.device)[order].cumsum(0)
         middle = (below < 0.5 - 1e-12).sum(0) % len(arrays)
-        flat[start : start + step] = values[order[middle, columns], columns]
+        median = values[order[middle, columns], columns]
+        flat[start : start + step] = median
+        if distances is not None:
+            gaps = abs(xp.asarray(values, dtype=xp.float64) - xp.asarray(median, dtype=xp.float64))
+            # Integers too large for a float to tell apart still differ by one.
+            distances += placed(xp.where(values == median, 0, gaps.clip(1)).sum(1), None)
     return out
 
 

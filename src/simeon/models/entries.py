@@ -77,7 +77,7 @@ def is_copy(sent: Any, original: Any) -> bool:
     if sent.dtype != original.dtype and not (is_float(dtype_of(sent)) and is_float(dtype_of(original))):
         return False
     if is_torch(sent):
-        return _same_on_device(sent, original.to(sent.device, sent.dtype))
+        return bool(_torch_bytes(sent).equal(_torch_bytes(original.to(sent.device, sent.dtype))))
     if sent.dtype.hasobject:
         return _same_objects(sent.tolist(), original.tolist())
     return _same_on_host(sent.reshape(-1), original.reshape(-1))
@@ -90,17 +90,26 @@ def _same_on_host(sent: Array, original: Array) -> bool:
         expected = original[start:stop]
         if expected.dtype != sent.dtype:
             expected = cast(expected, sent.dtype)
-        if sent[start:stop].tobytes() != expected.tobytes():
+        if not _same_bytes(sent[start:stop], expected):
             return False
         start = stop
         stop += _CHUNK
     return True
 
 
-def _same_on_device(sent: Any, original: Any) -> bool:
+def _same_bytes(left: Array, right: Array) -> bool:
+    if len(left) > _GLANCE and left.itemsize in (1, 2, 4, 8):  # quicker than copying them out
+        bits = f"u{left.itemsize}"
+        return np.array_equal(left.view(bits), right.view(bits))
+    return left.tobytes() == right.tobytes()
+
+
+def _torch_bytes(tensor: Any) -> Any:
+    """A dense tensor's values as bytes, on its device."""
     import torch
 
-    return torch.equal(*(t.resolve_conj().contiguous().view(-1).view(torch.uint8) for t in (sent, original)))
+    plain = tensor.resolve_conj().resolve_neg().contiguous()
+    return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
 
 
 def cast(tensor: Any, dtype: np.dtype[Any]) -> Any:
@@ -167,7 +176,7 @@ def _tensor_parts(tensor: Any) -> list[Any]:
         sparse = tensor.to_sparse_coo().coalesce()
         parts = [sparse.indices(), sparse.values()]
     else:
-        parts = [tensor.contiguous().view(-1).view(torch.uint8)]
+        parts = [_torch_bytes(tensor)]
         if tensor.dtype is torch.uint8:  # a subclass that hides its data; going on would never end
             raise TypeError("its values cannot be read")
     return [tensor.dtype, tensor.layout, tuple(tensor.shape), *parts]

@@ -194,7 +194,7 @@ class Layout:
     def flatten(self, model: Mapping[Any, Array], out: Array | None = None) -> Array:
         """A copy of a state dict's trained floats, as one vector."""
         out = self.vector() if out is None else out
-        return np.concatenate([model[name].ravel() for name in self.names[: self.floats]], out=out)
+        return np.concatenate([np.ravel(model[name]) for name in self.names[: self.floats]], out=out)
 
     def split(self, vector: Array) -> list[Array]:
         """A flat vector as views shaped like the float tensors."""

@@ -136,9 +136,16 @@ def _as_entry(name: Hashable, value: Any) -> Array:
         if name is None:
             raise
         return _boxed(value)
-    if is_torch(value) or isinstance(value, np.ndarray) or is_float(array.dtype) or is_integer(array.dtype):
+    if is_torch(value) or isinstance(value, np.ndarray):
         return array
-    return _boxed(value)
+    if _is_extra_state(name):  # Python's numbers are not weights here, though an int may be a counter
+        return array if type(value) in (int, bool) else _boxed(value)
+    return array if is_float(array.dtype) or is_integer(array.dtype) else _boxed(value)
+
+
+def _is_extra_state(name: Hashable) -> bool:
+    """Whether torch hands this entry to a module's `set_extra_state`, which may expect any object."""
+    return isinstance(name, str) and name.endswith("_extra_state")
 
 
 def _boxed(value: Any) -> Array:
@@ -169,10 +176,7 @@ def _like(name: Hashable, array: Array, original: Any) -> Any:
     if is_torch(original):
         return to_torch(array).to(original.device)
     array = as_array(name, array)
-    if str(name).endswith("_extra_state") and not isinstance(original, np.ndarray):
-        # A module gets this back as it is, so Python's numbers must not turn into arrays.
-        return copied(original) if array.tobytes() == np.asarray(original).tobytes() else array.tolist()
-    return array
+    return array.item() if isinstance(original, int) and _is_extra_state(name) else array
 
 
 def _is_numbers(value: Any) -> bool:

@@ -48,6 +48,8 @@ class Weighted:
     anchor: float = 0.0
     iterations: int | None = None
     reasons: Mapping[ClientId, str] = field(default_factory=dict)
+    seniority: Array | None = None
+    """Each client's vote, from 0 to 1, if the rule makes newcomers earn theirs."""
 
     def after(self, mixing: Array) -> "Weighted":
         return replace(self, coefficients=self.coefficients @ mixing)

@@ -90,4 +90,4 @@ class Simeon(Rule):
             cohort.ids[i]: REASONS[min(marks, key=lambda step: marks[step][i])]
             for i in np.flatnonzero(trust < 0.5 * np.sort(trust)[-(n // 4) - 1])
         }
-        return Weighted(shares(trust * cohort.sizes), reasons=reasons), memory
+        return Weighted(shares(trust * cohort.sizes), reasons=reasons, seniority=voters.votes), memory
