@@ -75,11 +75,14 @@ def _own(factory: str, data: Dataset) -> nn.Module:
 
 
 def weights_of(network: nn.Module) -> dict[str, Array]:
-    return {name: as_array(name, tensor).copy() for name, tensor in network.state_dict().items()}
+    """The network's tensors. Extra state of any other kind stays with the network, and is not federated."""
+    state = network.state_dict()
+    return {name: as_array(name, entry).copy() for name, entry in state.items() if torch.is_tensor(entry)}
 
 
 def load_weights(network: nn.Module, model: Mapping[str, Array]) -> None:
-    network.load_state_dict({name: to_torch(array) for name, array in model.items()})
+    objects = {name: entry for name, entry in network.state_dict().items() if not torch.is_tensor(entry)}
+    network.load_state_dict(objects | {name: to_torch(array) for name, array in model.items()})
 
 
 def _has_bfloat16(device: torch.device) -> bool:

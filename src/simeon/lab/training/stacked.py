@@ -61,7 +61,8 @@ class StackedTrainer(Trainer):
                             state[name][who] = part[name]
         trained = {id(starts[name]): as_array(name, stack) for name, stack in stacks.items()}
         names = network.state_dict(keep_vars=True)  # tied weights have two
-        return [{name: trained[id(t)][i, ...] for name, t in names.items()} for i in range(len(jobs))]
+        stacked = {name: trained[id(t)] for name, t in names.items() if id(t) in trained}
+        return [{**model, **{name: t[i, ...] for name, t in stacked.items()}} for i in range(len(jobs))]
 
     def _step(
         self,
