@@ -97,3 +97,46 @@ def test_a_federation_of_hospitals_in_one_table(command, random):
     encoding = json.loads(Path("runs/h/simeon/encoding.json").read_text())
     np.testing.assert_allclose(encoding["divide"], [1, 1e-6], rtol=0.1)
     assert "has 5 sites" in command("run", "h.toml", "-o", "other", "--set", "clients.count=4").err
+
+
+def labelled(labels, feature):
+    rows = [f"{value};{label}\n" for value, label in zip(feature, labels, strict=True)]
+    Path("t.csv").write_text("weight;outcome\n" + "".join(rows))
+    Path("t.toml").write_text(
+        "rounds = 1\nclients.count = 4\ndata = { name = 'csv', path = 't.csv', label = 'outcome' }"
+    )
+
+
+@pytest.mark.parametrize("rows", [600, 8000])
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda dose: f"{dose / 10:.1f}",
+        lambda dose: f"{dose / 10:.1f}".replace(".", ","),
+        round,
+        "{:.4f}".format,
+    ],
+)
+def test_a_label_that_is_a_dose_is_refused(command, random, rows, written):
+    weight = random.normal(80, 15, rows)
+    labelled(map(written, 5 * weight + random.normal(0, 20, rows)), weight)
+    done = command("run", "t.toml")
+    assert (done.code, "looks like a continuous measurement" in done.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        range(378),
+        range(1001, 1101),
+        [f"drug {i}" for i in range(100)],
+        [i**2 / 7 for i in range(60)],
+        [0.5, 1, 1.5],
+    ],
+    ids=["numbered", "coded", "named", "codes with fractions", "three doses"],
+)
+def test_real_classes_may_be_many(command, random, names):
+    members = np.repeat(np.arange(len(names)), 8)
+    labelled([names[i] for i in members], random.permutation(len(names))[members])
+    assert command("run", "t.toml").code == 0
+    assert len(json.loads(Path("runs/t/simeon/encoding.json").read_text())["classes"]) == len(names)

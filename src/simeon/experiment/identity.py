@@ -6,21 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from simeon.errors import FileError
+from simeon.experiment.imports import imported_files
 from simeon.experiment.schema import PATH_KEYS, Experiment
+from simeon.storage import digest_of, stamp_of
 
 
 def identity(experiment: Experiment) -> dict[str, Any]:
-    """All that decides an experiment's results. The user's own files count by content, not by place."""
+    """An experiment's settings, in which the user's files and modules count by content, not by place.
+
+    What a factory or a folder of images yields is known only by loading it: see `lab.fingerprint`.
+    """
     table = experiment.model_dump(mode="json")
     for section, key in PATH_KEYS:
-        if (value := table[section][key]) is not None:
-            file, _, function = value.rpartition(":") if ".py:" in value else (value, "", "")
-            files = table_files(Path(file)) if table[section].get("name") == "csv" else [Path(file)]
-            try:
-                digests = [f"{path.name}:{_digest(path, path.stat().st_ctime_ns)}" for path in files]
-            except OSError as error:
-                raise FileError(f"cannot read {error.filename}: {error.strerror}") from error
-            table[section][key] = " ".join([*digests, function]).strip()
+        value = table[section][key]
+        if value is None:
+            continue
+        if ".py:" in value:
+            file, _, function = value.rpartition(":")
+            table[section][key] = f"{_described(Path(file))} {function}".strip()
+            table[section][f"{key}'s imports"] = " ".join(
+                map(_described, imported_files(Path(file)).values())
+            )
+        else:
+            files = table_files(Path(value)) if table[section].get("name") == "csv" else [Path(value)]
+            table[section][key] = " ".join(map(_described, files))
     return table
 
 
@@ -33,11 +42,22 @@ def table_files(path: Path) -> list[Path]:
     )
 
 
+def forget_digests() -> None:
+    """Look at every file afresh. A folder's stamp does not show a change deep inside it."""
+    _digest.cache_clear()
+
+
+def _described(path: Path) -> str:
+    return f"{path.name}:{_digest(path, stamp_of(path))}"
+
+
 @cache
-def _digest(path: Path, changed: int) -> str:
+def _digest(path: Path, stamp: tuple[int, ...]) -> str:
     """Of a file's bytes, or of the names and sizes in a folder of images."""
-    if path.is_dir():
+    if not path.is_dir():
+        return digest_of(path)
+    try:
         listing = sorted((str(p.relative_to(path)), p.stat().st_size) for p in path.rglob("*.*"))
-        return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise FileError(f"cannot read {error.filename}: {error.strerror}") from error
+    return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]

@@ -68,10 +68,14 @@ class Cell:
 
     @cached_property
     def key(self) -> str:
-        """Equal for runs that must give equal results, whatever they are called."""
-        table = identity(self.experiment)
-        table["rules"][0].pop("label")
-        return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:24]
+        return key_of(self.experiment)
+
+
+def key_of(experiment: Experiment) -> str:
+    """Equal for runs with the same settings and files, whatever they are called."""
+    table = identity(experiment)
+    table["rules"][0].pop("label")
+    return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def read_sweep(path: Path, overrides: Iterable[str] = ()) -> list[Cell]:

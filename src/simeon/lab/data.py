@@ -1,6 +1,7 @@
 """A classification data set, checked and ready to train on."""
 
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ import torch
 
 from simeon.errors import SettingError
 from simeon.experiment.identity import identity
-from simeon.experiment.schema import OWN_DATA, PARTITION_KEYS, Experiment
+from simeon.experiment.schema import OWN_DATA, PARTITION_KEYS, Data, Experiment
 from simeon.lab.encoding import encode, fit
+from simeon.lab.factories import seeded
+from simeon.lab.labels import check_classes
 from simeon.lab.sources import SOURCES
 from simeon.lab.sources.examples import Examples
+from simeon.storage import checksum
 from simeon.types import Array
 
 
@@ -28,6 +32,8 @@ class Dataset:
     """Each site's training and test examples, if the data says where they are from."""
     encoding: dict[str, Any]
     """What someone needs to know to use a trained model."""
+    checksum: str = ""
+    """Of the user's own examples as they were read, with any public sample."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,6 +42,10 @@ class Dataset:
 
 
 _last: dict[str, Dataset] = {}  # a sweep's cells mostly share their data
+
+
+def forget_dataset() -> None:
+    _last.clear()
 
 
 def device_of(experiment: Experiment) -> str:
@@ -49,27 +59,45 @@ def device_of(experiment: Experiment) -> str:
 
 def load_dataset(experiment: Experiment, encoding: dict[str, Any] | None = None) -> Dataset:
     """A site of a real federation is given the `encoding`, since it cannot see the others' data."""
-    data = experiment.data
     source = [value for name, value in identity(experiment)["data"].items() if name not in PARTITION_KEYS]
     key = repr((source, encoding, experiment.privacy.dp is None, device := device_of(experiment)))
     if key not in _last:
         _last.clear()
-        examples = SOURCES[data.name](data)
-        _check(examples, data.path)
-        _last[key] = _encoded(examples, encoding or _fitted(experiment, examples), data.path, device)
+        # A real site's factory may add noise of its own, which nobody else must be able to repeat.
+        with seeded() if encoding is None else nullcontext():
+            _last[key] = _load(experiment, encoding, device)
     return _last[key]
 
 
-def _fitted(experiment: Experiment, examples: Examples) -> dict[str, Any]:
+def _load(experiment: Experiment, encoding: dict[str, Any] | None, device: str) -> Dataset:
     data = experiment.data
+    examples = _read(data)
+    if encoding is not None:
+        return _encoded(examples, encoding, data.path, device)
+    check_classes(examples, data.path)
+    sample = examples
     if data.public is not None:
-        _check(examples := SOURCES[data.name](data.model_copy(update={"path": data.public})), data.public)
+        sample = _read(data.model_copy(update={"path": data.public}))
     elif experiment.privacy.dp and data.name in OWN_DATA:
         raise SettingError(
             "classes, categories and scales taken from the sites' data would reveal it without noise. "
             "The nearest sound choice is data.public: a public or made-up sample, to take them from"
         )
-    return fit(examples, data.public or data.path)
+    dataset = _encoded(examples, fit(sample, data.public or data.path), data.path, device)
+    own = [read for read, path in ((examples, data.path), (sample, data.public)) if path is not None]
+    return replace(dataset, checksum="-".join(map(_checksum, own)))
+
+
+def _read(data: Data) -> Examples:
+    examples = SOURCES[data.name](data)
+    _check(examples, data.path)
+    return examples
+
+
+def _checksum(examples: Examples) -> str:
+    return checksum(
+        {}, {"inputs": examples.inputs, "labels": examples.labels.astype(str), "test": examples.test}
+    )
 
 
 def blank_dataset(encoding: dict[str, Any]) -> Dataset:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from simeon.experiment.identity import identity
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.journal import RECORD_FILE, Journal
 from simeon.federation.record import Record, Round, subfolder
+from simeon.lab.fingerprint import DATA, NETWORK, fingerprint, forget_loaded
 from simeon.lab.run import Run
 from simeon.lab.simulation import Simulation
 from simeon.models.files import write_model
@@ -17,6 +19,24 @@ from simeon.storage import Format, occupied, write_text
 
 MODEL_FILE = "model.safetensors"
 ENCODING = Format("input encoding", 1)
+
+
+def has_trained(record: Record) -> bool:
+    return any(entry.skipped is None for entry in record.rounds)
+
+
+def why_untrained(record: Record) -> str:
+    return (
+        f"no round trained under {record.header['rule']}, so there is no model: "
+        f"all {len(record.rounds)} were skipped, the first because {record.rounds[0].skipped}"
+    )
+
+
+def _identity(experiment: Experiment, simulated: bool) -> dict[str, Any]:
+    if not simulated:  # a real coordinator has no data, and the sites have pinned its model
+        return identity(experiment)
+    forget_loaded()
+    return {**identity(experiment), **fingerprint(experiment)}
 
 
 def _differences(old: Any, new: Any, place: str = "") -> list[str]:
@@ -38,10 +58,11 @@ def run_experiment(
     """Train under each rule in turn, going on from whatever the folder holds of the same experiment.
 
     The latest `keep` rounds can be rolled back to. `announce` is told who can learn what.
+    If no round trains under some rule, the other rules are finished, and a RoundError says why.
     """
     if len({subfolder(rule.shown).lower() for rule in experiment.rules}) < len(experiment.rules):
         raise SettingError("two rules' labels differ only in case or punctuation, and would share a folder")
-    whole = identity(experiment)
+    whole = _identity(experiment, simulated=start is Simulation)
     del whole["training"]["fine_tune"]  # it comes after the rounds, and so may change
     identities = {
         rule.shown: whole | {"rules": own, "rounds": None}
@@ -60,18 +81,32 @@ def run_experiment(
                 for line in heading + said + run.estimate:
                     announce(line)
             run.restore(journal.resume(run.coordinator))
-            for entry in journal.record.rounds:
-                on_round(rule.shown, entry)
-            try:
-                for entry in run.rounds():
-                    journal.commit(entry, run.coordinator, run.snapshot())
-                    on_round(rule.shown, entry)
-            except RoundError:  # a spent budget, say, ends a run for good; and a lost round changed no weight
-                write_model(place / MODEL_FILE, run.coordinator.model)
-                raise
-            _finish(run, journal, place)
+            _train(run, journal, place, on_round)
             records.append(journal.record)
+    causes = [why_untrained(record) for record in records if not has_trained(record)]
+    if causes:
+        others = [f"The other rules' results are in {folder}"] if len(causes) < len(records) else []
+        raise RoundError("\n".join(causes + others))
     return records
+
+
+def _train(run: Run, journal: Journal, place: Path, on_round: Callable[[str, Round], None]) -> None:
+    """Play the rounds that remain. A model that no round has trained is neither scored nor written."""
+    rule = run.header["rule"]
+    for entry in journal.record.rounds:
+        on_round(rule, entry)
+    try:
+        for entry in run.rounds():
+            if entry.skipped is not None and not has_trained(journal.record):
+                entry = replace(entry, metrics={}, sites={})
+            journal.commit(entry, run.coordinator, run.snapshot())
+            on_round(rule, entry)
+    except RoundError:  # a spent budget, say, ends a run for good; and a lost round changed no weight
+        if has_trained(journal.record):
+            write_model(place / MODEL_FILE, run.coordinator.model)
+        raise
+    if has_trained(journal.record):
+        _finish(run, journal, place)
 
 
 def _finish(run: Run, journal: Journal, place: Path) -> None:
@@ -95,7 +130,9 @@ def _check_resumable(record: Record, identities: dict[str, Any], rounds: int, fo
     if len(record.rounds) > rounds:
         changes.append(f"it has {len(record.rounds)} rounds")
     if changes and record.rounds:
+        drawn = all(change.startswith((DATA, NETWORK)) for change in changes)
+        hint = ". What it is made from has changed, or a factory draws unseeded random numbers" * drawn
         raise SettingError(
             f"{folder} holds a run of a different experiment ({'; '.join(sorted(changes))}): "
-            "choose another folder with -o, or delete that one"
+            f"choose another folder with -o, or delete that one{hint}"
         )

@@ -3,12 +3,14 @@
 import gc
 import multiprocessing
 import os
+import secrets
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +18,45 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import simeon
-from simeon.errors import SimeonError
-from simeon.experiment.schema import Experiment
-from simeon.experiment.sweep import Cell
+from simeon.errors import FileError, RoundError, SimeonError
+from simeon.experiment.schema import PARTITION_KEYS, Experiment
+from simeon.experiment.sweep import Cell, key_of
 from simeon.extras import require
 from simeon.kernels.threads import thread_count
 from simeon.lab.data import device_of
+from simeon.lab.fingerprint import fingerprint, forget_loaded
+from simeon.lab.runs import has_trained, why_untrained
 from simeon.lab.simulation import Simulation
 from simeon.report.outcomes import Outcome, Row, read_rows, save_outcome, save_rows
+from simeon.report.pages import REPORT_FILE
+from simeon.report.sweep import CSV_FILE
 from simeon.storage import occupied
 
+_MAX_NAMED = 10
 _alone = threading.Lock()
 
 
-def run_cell(experiment: Experiment) -> Outcome:
-    """On one thread, so that a cell gives the same result wherever it runs."""
+def run_cell(experiment: Experiment, key: str, sweep: str) -> Outcome:
+    """On one thread, so that a cell gives the same result wherever it runs.
+
+    `key` is the cell's as the sweep found it, and `sweep` is a token that no other sweep has.
+    """
     with _alone, threadpool_limits(1):  # torch's seed is the process's, so cells cannot share one
         torch.set_num_threads(1)
+        _join(sweep)
+        if key_of(experiment) != key:
+            raise FileError("its model or data files changed during the sweep, or differ on a worker")
         gc.collect()  # the last cell's data may be large, and is held in a cycle
-        return Outcome.of(Simulation(experiment, experiment.rules[0]).run())
+        record = Simulation(experiment, experiment.rules[0]).run()
+    if not has_trained(record):
+        raise RoundError(why_untrained(record))
+    return Outcome.of(record)
+
+
+@lru_cache(maxsize=1)
+def _join(sweep: str) -> None:
+    """Once a sweep, since a cluster's workers outlive it."""
+    forget_loaded()
 
 
 def _start_worker() -> None:
@@ -78,34 +100,70 @@ def run_sweep(
     dask: str | None = None,
     on_progress: Callable[[int, int], None] = lambda *_: None,
 ) -> list[Row]:
-    """Run the cells that the folder lacks, and their controls."""
-    runs = {run.key: run for cell in cells for run in (cell.control, cell) if run is not None}
-    place = folder / "cells" / simeon.__version__  # another release may have another rule
+    """Run the cells that the folder lacks, and their controls.
+
+    If no round trains in some of them, the rest are finished and kept, and a RoundError names those.
+    """
+    place = Path("cells", simeon.__version__)  # another release may have another rule
+    runs, rows = _plan(cells, place)
     with occupied(folder):
-        place.mkdir(parents=True, exist_ok=True)
-        save_rows(folder, [_row(cell, place.relative_to(folder)) for cell in cells])
-        waiting = [run for key, run in runs.items() if not (place / f"{key}.json").exists()]
-        on_progress(len(runs) - len(waiting), len(runs))
+        (folder / place).mkdir(parents=True, exist_ok=True)
+        for outdated in (REPORT_FILE, CSV_FILE):
+            (folder / outdated).unlink(missing_ok=True)
+        save_rows(folder, rows)
+        waiting = {folder / file: run for file, run in runs.items() if not (folder / file).exists()}
+        finished = len(runs) - len(waiting)
+        on_progress(finished, len(runs))
+        untrained = []
         if waiting:
-            on_gpu = dask is None and any(device_of(run.experiment) == "cuda" for run in waiting)
+            on_gpu = dask is None and any(device_of(run.experiment) == "cuda" for run in waiting.values())
             with _workers(min(jobs or (1 if on_gpu else thread_count()), len(waiting)), dask) as pool:
-                futures = {pool.submit(run_cell, run.experiment): run for run in waiting}
-                for done, future in enumerate(as_completed(futures), len(runs) - len(waiting) + 1):
-                    run = futures[future]
-                    if isinstance(error := future.exception(), SimeonError):
-                        raise SimeonError(f"scenario {run.scenario!r}, seed {run.experiment.seed}: {error}")
-                    save_outcome(place / f"{run.key}.json", future.result())
+                token = secrets.token_hex(8)
+                files = {
+                    pool.submit(run_cell, run.experiment, run.key, token): f for f, run in waiting.items()
+                }
+                for done, future in enumerate(as_completed(files), finished + 1):
+                    run = waiting[files[future]]
+                    try:
+                        save_outcome(files[future], future.result())
+                    except RoundError as error:
+                        untrained.append(f"{_named(run)}, attack {run.attack!r}: {error}")
+                    except SimeonError as error:
+                        raise SimeonError(f"{_named(run)}: {error}") from error
                     on_progress(done, len(runs))
+    if untrained:
+        heading = f"{len(untrained)} of {len(runs)} runs have no result; the others are kept in {folder}"
+        raise RoundError("\n".join([heading, *sorted(untrained)[:_MAX_NAMED]]))
     return read_rows(folder)
 
 
-def _row(cell: Cell, place: Path) -> dict[str, Any]:
-    assert cell.control is not None
-    return {
-        "scenario": cell.scenario,
-        "attack": cell.attack,
-        "rule": cell.rule,
-        "seed": cell.experiment.seed,
-        "outcome": (place / f"{cell.key}.json").as_posix(),
-        "control": (place / f"{cell.control.key}.json").as_posix(),
-    }
+def _named(run: Cell) -> str:
+    return f"scenario {run.scenario!r}, seed {run.experiment.seed}"
+
+
+def _plan(cells: Sequence[Cell], place: Path) -> tuple[dict[str, Cell], list[dict[str, Any]]]:
+    """Each distinct run by the file for its outcome, and the rows of the sweep's index."""
+    forget_loaded()
+    fingerprints: dict[str, list[str]] = {}
+    runs: dict[str, Cell] = {}
+
+    def file_of(run: Cell) -> str:
+        sources = repr([run.experiment.data.model_dump(exclude=set(PARTITION_KEYS)), run.experiment.model])
+        if sources not in fingerprints:
+            try:
+                fingerprints[sources] = list(fingerprint(run.experiment).values())
+            except SimeonError as error:
+                raise SimeonError(f"{_named(run)}: {error}") from error
+        file = (place / f"{'-'.join([run.key, *fingerprints[sources]])}.json").as_posix()
+        runs[file] = run
+        return file
+
+    rows = []
+    for cell in cells:
+        assert cell.control is not None
+        names = {"scenario": cell.scenario, "attack": cell.attack, "rule": cell.rule}
+        rows.append(
+            names | {"seed": cell.experiment.seed, "control": file_of(cell.control), "outcome": file_of(cell)}
+        )
+    forget_loaded()  # the workers load their own
+    return runs, rows

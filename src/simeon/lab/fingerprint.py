@@ -1,0 +1,50 @@
+"""What the user's data and model really are. A factory can read anything, so only running it tells."""
+
+import hashlib
+
+import torch
+
+from simeon.experiment.identity import forget_digests
+from simeon.experiment.schema import Experiment
+from simeon.lab.data import forget_dataset, load_dataset
+from simeon.lab.factories import seeded, unload_factories
+from simeon.lab.networks import build_network, weights_of
+from simeon.storage import checksum
+
+DATA = "the data's checksum"
+NETWORK = "the network's checksum"
+_PROBES = 2  # examples that the network is tried on
+
+
+def forget_loaded() -> None:
+    """Drop all that this process has cached of the user's files."""
+    forget_digests()
+    forget_dataset()
+    unload_factories()
+
+
+def fingerprint(experiment: Experiment) -> dict[str, str]:
+    """Checksums of what `identity` cannot see: the examples that are loaded, and the network that is made."""
+    has_data = experiment.data.path is not None or experiment.data.public is not None
+    if not has_data and experiment.model.factory is None:
+        return {}
+    on_host = experiment.training.model_copy(update={"device": "cpu"})  # a cluster's client may have no GPU
+    data = load_dataset(experiment.model_copy(update={"training": on_host}))
+    found = {DATA: data.checksum} if has_data else {}
+    if experiment.model.factory is not None:
+        with seeded(), torch.no_grad():
+            network = build_network(experiment.model, data, seed=0).eval()
+            size = float(network(data.inputs[:_PROBES].clone()).abs().sum())
+        # Few digits, since the last ones differ between processors.
+        traits = {"layers": _layers(network), "output": f"{size:.4g}"}
+        found[NETWORK] = checksum(traits, weights_of(network))
+    return found
+
+
+def _layers(network: torch.nn.Module) -> str:
+    """A digest of each layer's class and plain settings, such as a rate of dropout."""
+    described = [
+        (type(layer).__name__, [item for item in vars(layer).items() if isinstance(item[1], int | float)])
+        for layer in network.modules()
+    ]
+    return hashlib.sha256(repr(described).encode()).hexdigest()

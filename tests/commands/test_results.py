@@ -1,0 +1,138 @@
+"""`simeon run` and `sweep` show no result that is stale, or that no round trained."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from simeon.federation.record import Record
+from simeon.lab.factories import load_factory
+from simeon.report.outcomes import read_rows
+
+SMALL = "rounds = 2\nclients.count = 4\ntraining.steps = 5\n"
+FACTORIES = "data = { name = 'factory', path = 'mine.py:data' }\nmodel.factory = 'mine.py:network'\n"
+SOURCES = {
+    "mine.py": """
+import importlib
+import numpy as np
+from torch import nn
+from parts import layers
+
+ARRAYS = dict(np.load("arrays.npz"))
+
+def data():
+    return ARRAYS["x"] + np.random.normal(size=ARRAYS["x"].shape) / 100, ARRAYS["y"]
+
+def network():
+    slope = importlib.import_module("hidden").SLOPE
+    return nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU(slope), layers.Last())
+""",
+    "hidden.py": "SLOPE = 0.1",
+    "parts/layers.py": """
+from torch import nn
+
+class Last(nn.Module):
+    def forward(self, x):
+        from .scale import SCALE
+        return x * SCALE if self.training else x
+""",
+    "parts/scale.py": "SCALE = 1",
+}
+UNTRAINED = SMALL + "attackers.count = 2\n"
+RUINOUS = "{ name = 'noise', sigma = 1e30 }"
+
+
+def edit(name, old, new):
+    """To the same size and time, as a quick edit leaves it."""
+    before = Path(name).stat()
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+    os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def save_arrays(learnable):
+    inputs = np.random.default_rng(1).normal(size=(400, 2))
+    np.savez("arrays.npz", x=inputs, y=inputs[:, 0] > 0 if learnable else np.arange(400) % 2)
+
+
+@pytest.fixture
+def project(command):
+    Path("parts").mkdir()
+    for name, source in SOURCES.items():
+        Path(name).write_text(source)
+    save_arrays(learnable=True)
+    return command
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda: save_arrays(learnable=False), "the data's checksum was"),
+        (lambda: edit("parts/scale.py", "1", "2"), "model.factory's imports was"),
+        (lambda: edit("hidden.py", "0.1", "0.25"), "the network's checksum was"),
+    ],
+)
+def test_a_run_notices_a_change_behind_a_factory(project, change, cause):
+    Path("e.toml").write_text(SMALL + FACTORIES)
+    assert [project("run", "e.toml").code for _ in range(2)] == [0, 0]
+    change()
+    done = project("run", "e.toml")
+    assert (done.code, done.out, cause in done.err) == (1, "", True)
+    assert project("run", "e.toml", "-o", "new").code == 0
+    assert (
+        Path("new/simeon/model.safetensors").read_bytes()
+        != Path("runs/e/simeon/model.safetensors").read_bytes()
+    )
+
+
+def test_a_run_notices_other_pixels_in_a_file_of_the_same_size(command):
+    for i in range(20):
+        Path("images", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (2, 2), (i, i, i)).save(f"images/{'ab'[i % 2]}/{i}.bmp")
+    Path("e.toml").write_text(SMALL + "data = { name = 'images', path = 'images' }")
+    assert command("run", "e.toml").code == 0
+    Image.new("RGB", (2, 2), "white").save("images/a/0.bmp")
+    assert "the data's checksum was" in command("run", "e.toml").err
+
+
+def test_a_sweep_runs_again_what_has_changed_and_only_that(project):
+    Path("s.toml").write_text(SMALL + FACTORIES + "training.learning_rate = 1\nsweep.rules = ['mean']")
+
+    def accuracy():
+        assert project("sweep", "s.toml", "--jobs", "1").code == 0
+        return read_rows(Path("runs/s"))[0].outcome.accuracy[-1]
+
+    first = accuracy()
+    cells = set(Path("runs/s/cells").glob("*/*"))
+    assert (accuracy(), set(Path("runs/s/cells").glob("*/*"))) == (first, cells)
+    save_arrays(learnable=False)
+    assert accuracy() < 0.7 < first
+
+
+def test_factories_in_two_folders_each_get_their_own_module(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "helper.py").write_text(f"NAME = {name!r}")
+        (tmp_path / name / "net.py").write_text("import helper\ndef make(): return helper.NAME")
+    assert [load_factory(f"{tmp_path / name}/net.py:make")() for name in "aba"] == list("aba")
+
+
+def test_a_run_in_which_no_round_trained_fails_and_has_no_result(command):
+    Path("e.toml").write_text(UNTRAINED + f"rules = ['simeon', 'mean']\nattack = {RUINOUS}")
+    for _ in range(2):
+        done = command("run", "e.toml")
+        assert (done.code, done.out) == (1, "")
+        assert "no round trained under simeon" in done.err
+        assert "needs at least 3" in done.err
+    assert [path.parent.name for path in Path("runs/e").glob("*/model.safetensors")] == ["mean"]
+    assert Record.read(Path("runs/e/simeon/record.jsonl")).measures == []
+    assert command("report", "runs/e").code == 0
+
+
+def test_a_sweep_fails_if_a_cell_never_trained_and_keeps_the_others(command):
+    Path("s.toml").write_text(UNTRAINED + f"[sweep]\nrules = ['simeon', 'mean']\nattacks.ruin = {RUINOUS}")
+    done = command("sweep", "s.toml", "--jobs", "1")
+    assert (done.code, done.out) == (1, "")
+    assert "attack 'ruin': no round trained under simeon" in done.err
+    assert [row.rule for row in read_rows(Path("runs/s"))] == ["mean"]
