@@ -27,7 +27,7 @@ from simeon.types import Array, ClientId, Model
 
 Updates = Mapping[Any, Model] | Iterable[Model]
 Examples = Mapping[Any, float] | Iterable[float]
-STATE = Format("aggregator state", 2, migrations={1: from_unchecked("overall/seats")})
+STATE = Format("aggregator state", 2, migrations={1: from_unchecked("overall/seats", "overall/started")})
 _BLAS_THREADS_WASTED = range(40, 500)  # clients: with fewer BLAS starts none, and with more they pay
 
 

@@ -391,3 +391,10 @@ def test_real_sites_pay_for_a_repeated_round_unless_they_release_nothing_new(lev
     with nullcontext() if level == "label" else pytest.raises(simeon.SimeonError, match="is spent"):
         train()
     assert 3.9 < Ledger(Budget(level=level, epsilon=4), homes()[0] / "ledger.json").spent <= 4
+
+
+def test_a_federation_in_which_no_round_trained_fails_and_has_no_model(federate):
+    federate('clients.count = 4\nattackers.count = 2\nattack = { name = "noise", sigma = 1e30 }')
+    with pytest.raises(simeon.SimeonError, match=r"no round trained.*needs at least 3"):
+        train()
+    assert not list(Path("fed/run").glob("*/model.safetensors"))

@@ -1,11 +1,13 @@
 """Earlier versions migrate, later ones are refused, and damage is found."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from simeon.aggregator import STATE as AGGREGATOR_STATE
+from simeon.aggregator import Aggregator
 from simeon.errors import FileError
 from simeon.federation.journal import CHECKPOINT
 from simeon.privacy.durable import STATE as PARTY_STATE
@@ -94,3 +96,16 @@ def test_a_flipped_bit_or_another_version_is_refused(name, tmp_path, random):
         path.write_bytes(content)
         with pytest.raises(FileError):
             KINDS[name].load(path)
+
+
+def test_a_zeroed_version_1_state_of_centered_clipping_is_refused(tmp_path, random):
+    aggregator = Aggregator("centered-clipping")
+    aggregator.aggregate(random.normal(size=(5, 500)))
+    header, arrays = aggregator.snapshot()
+    stamped = AGGREGATOR_STATE.stamp(header) | {"version": 1}
+    path = tmp_path / "state"
+    write_arrays(path, arrays, {"simeon": json.dumps(stamped)})
+    assert Aggregator.load(path).snapshot()[0] == header
+    path.write_bytes(DAMAGE["zeroed"](path.read_bytes()))
+    with pytest.raises(FileError, match="has been overwritten"):
+        Aggregator.load(path)

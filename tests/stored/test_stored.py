@@ -17,12 +17,15 @@ from simeon.privacy.committee.verdict import Verdict
 from simeon.privacy.durable import DurableParty
 from simeon.privacy.parties import respond
 
-VERSIONS = pytest.mark.parametrize(
-    "stored", sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name
-)
+
+def versions(sample):
+    """Every version's folder that has this sample. A later one has only the formats that changed."""
+    folders = [folder for folder in sorted(Path(__file__).parent.glob("v*")) if (folder / sample).exists()]
+    assert folders
+    return pytest.mark.parametrize("stored", folders, ids=lambda path: path.name)
 
 
-@VERSIONS
+@versions("aggregator.state")
 def test_aggregator_state(stored, random):
     aggregator = simeon.Aggregator.load(stored / "aggregator.state")
     result = aggregator.aggregate(
@@ -33,7 +36,7 @@ def test_aggregator_state(stored, random):
     np.testing.assert_allclose(result.weights["a"], 2 * result.weights["b"], rtol=0.2)
 
 
-@VERSIONS
+@versions("run")
 def test_a_run_goes_on(stored, command):
     shutil.copytree(stored / "run", "run")
     assert command("run", stored / "run.toml", "-o", "run", "--set", "rounds=3").code == 0
@@ -41,7 +44,7 @@ def test_a_run_goes_on(stored, command):
     assert (after[:2], len(after)) == (before, 3)
 
 
-@VERSIONS
+@versions("sweep")
 def test_a_sweep_is_reported(stored, command):
     shutil.copytree(stored / "sweep", "sweep")
     assert command("report", "sweep").code == 0
@@ -50,12 +53,12 @@ def test_a_sweep_is_reported(stored, command):
         assert f"{round(accuracy, 4)}," in Path("sweep/results.csv").read_text(encoding="utf-8")
 
 
-@VERSIONS
+@versions("site/ledger.json")
 def test_a_ledger_remembers_what_was_spent(stored):
     assert Ledger(Budget(epsilon=3.0), stored / "site/ledger.json").spent == pytest.approx(1.52, abs=0.02)
 
 
-@VERSIONS
+@versions("site/holder")
 def test_a_holder_remembers_its_rounds_and_its_verdicts(stored, tmp_path):
     stage, folder = Stage(federation(0, n=5, d=60), "committee", "simeon"), tmp_path / "holder"
     shutil.copytree(stored / "site/holder", folder)
@@ -68,8 +71,18 @@ def test_a_holder_remembers_its_rounds_and_its_verdicts(stored, tmp_path):
     assert Verdict.load(stage.stores["holder-2"]["state"].tobytes()).head["serial"] == 4
 
 
-@VERSIONS
+@versions("app")
 def test_an_app_opens_with_the_fingerprint_that_sites_pinned(stored):
     app = App(stored / "app")
     assert app.fingerprint == "29fb-9387-9e52-5c10-c70b-6bad-7d25-c6e4-eb58-961a"
     assert list(app.session(app.roster()).keys) == ["client-00"]
+
+
+@versions("rounds")
+@pytest.mark.parametrize("options", [("next.npz",), ("kept.npz", "--state", "state")])
+def test_a_round_that_was_applied_is_recognised(stored, command, options):
+    shutil.copytree(stored / "rounds", Path(), dirs_exist_ok=True)
+    model, *state = options
+    done = command("aggregate", "a.npz", "b.npz", "c.npz", "--base", model, "-o", model, *state, "--json")
+    assert json.loads(done.out)["repeat"]
+    assert Path(model).read_bytes() == (stored / "rounds" / model).read_bytes()
