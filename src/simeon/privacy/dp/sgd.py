@@ -1,10 +1,12 @@
-"""Record-level privacy: DP-SGD (Abadi et al., 2016), with Opacus's per-example gradients."""
+"""Record-level privacy: DP-SGD (Abadi et al., 2016)."""
 
 import copy
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
-from opacus.validators import ModuleValidator
 from torch import nn
 
 from simeon.errors import SettingError
@@ -15,31 +17,74 @@ from simeon.privacy.dp.randomness import secret_random
 from simeon.privacy.settings import Noise
 from simeon.rules.base import check_count
 
+_IGNORED = -100  # the label that torch's cross-entropy skips
 
-def check_network(network: nn.Module, shape: tuple[int, ...]) -> None:
-    """Each example's output must depend on that example alone."""
-    norms = [name for name, m in network.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-    if norms:
+
+def check_network(network: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Size:
+    """Raise a SettingError unless each record's output depends on that record alone.
+
+    It tries made-up inputs of that shape and dtype, and returns the shape of one output.
+    """
+    mixing = [
+        name
+        for name, module in network.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        or getattr(module, "track_running_stats", False)
+    ]
+    if mixing:
         raise SettingError(
-            "BatchNorm mixes a batch's records, so DP-SGD cannot bound one "
-            f"record's effect (layers {', '.join(norms)}). "
+            "BatchNorm and running statistics mix records, so DP-SGD cannot bound one "
+            f"record's effect (layers {', '.join(mixing)}). "
             'The nearest sound choice is GroupNorm: set model.norm = "group"'
         )
+    first = next((p for p in network.parameters() if p.requires_grad), None)
+    if first is None:
+        raise SettingError("this network has no parameter to train")
     network = copy.deepcopy(network).train()
-    if faults := ModuleValidator.validate(network):
-        raise SettingError(f"DP-SGD cannot train this network: {'; '.join(map(str, faults))}")
-    first, outputs = next(network.parameters()), []
-    for others in (0.5, -2.0):
-        with torch.random.fork_rng([first.device] if first.is_cuda else []), torch.no_grad():
-            torch.manual_seed(0)
-            batch = torch.rand(4, *shape).to(first)
+    dtype = dtype or first.dtype
+    outputs = []
+    for others in (0.5, -2.0) if dtype.is_floating_point else (0, 1):
+        with _own_generator(first.device) as generator, torch.no_grad(), _refusing_errors():
+            generator.manual_seed(0)
+            batch = torch.ones(4, *shape, device=first.device)
+            if dtype.is_floating_point:
+                batch.uniform_()
             batch[1:] *= others
-            outputs.append(network(batch)[0])
-    if not torch.allclose(outputs[0], outputs[1], atol=1e-5):
+            outputs.append(network(batch.to(dtype))[0])
+    if not torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True):
         raise SettingError(
             "this network's output for one record depends on the others "
             "in its batch, which DP-SGD cannot allow"
         )
+    return torch.Size(outputs[0].shape)
+
+
+def _check_records(network: nn.Module, inputs: torch.Tensor, labels: torch.Tensor, classes: int) -> None:
+    """Only shapes of the network are used here, so its weights cannot steer a refusal."""
+    known = (labels >= 0) & (labels < classes) | (labels == _IGNORED)
+    if not labels.is_floating_point() and not known.all():
+        raise SettingError(f"labels must be whole numbers from 0 to {classes - 1}")
+    tokens = [module.num_embeddings for module in network.modules() if isinstance(module, nn.Embedding)]
+    if tokens and inputs.dtype in (torch.int32, torch.int64) and inputs.max() >= max(tokens):
+        raise SettingError(f"token ids must be under {max(tokens)}, the size of the largest embedding")
+
+
+@contextmanager
+def _own_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """The generator that dropout draws from on that device. Its state is put back afterwards."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []):
+        yield torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+
+
+@contextmanager
+def _refusing_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise SettingError(
+            f"DP-SGD cannot train this network: on made-up records like these it raised {error!r}"
+        ) from error
 
 
 class PrivateSGD:
@@ -79,24 +124,50 @@ class PrivateSGD:
         return Event("gaussian", sigma, 1 / batches, steps)
 
     def train(self, network: nn.Module, inputs: torch.Tensor, labels: torch.Tensor) -> None:
-        """One round, in place. The ledger is charged first."""
+        """Train the network for one round. The ledger is charged first, unless the network is refused."""
         if len(inputs) != len(labels) or not len(labels):
             raise SettingError("DP-SGD needs some records, with one label each")
-        check_network(network, tuple(inputs.shape[1:]))
-        event, random = self.release(len(labels)), secret_random()
-        self._ledger.charge(event, self._rounds)
-        clipper = Clipper(copy.deepcopy(network).train(), self._noise.clip)
-        parameters, starts = clipper.parameters, [p for p in network.parameters() if p.requires_grad]
+        output = check_network(network, tuple(inputs.shape[1:]), inputs.dtype)
+        _check_records(network, inputs, labels, output[0] if output else 0)
+        event = self.release(len(labels))
+        clipper = Clipper(copy.deepcopy(network).train(), self._noise.clip, event.rate * len(labels))
+        starts = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        with _own_generator(starts[0].device) as generator:
+            with _refusing_errors():
+                clipper.rehearse(
+                    inputs.new_zeros(2, *inputs.shape[1:]), labels.new_zeros(2, *labels.shape[1:])
+                )
+            self._ledger.charge(event, self._rounds)
+            self._descend(clipper, starts, event, inputs, labels, generator)
+        with torch.no_grad():
+            for parameter, start in zip(clipper.parameters, starts, strict=True):
+                start.copy_(parameter)
+
+    def _descend(
+        self,
+        clipper: Clipper,
+        starts: list[nn.Parameter],
+        event: Event,
+        inputs: torch.Tensor,
+        labels: torch.Tensor,
+        generator: torch.Generator,
+    ) -> None:
+        """Take the round's steps on the clipper's own copy of the parameters."""
+        random = secret_random()
+        parameters = clipper.parameters
         optimiser = torch.optim.SGD(parameters, self._rate, self._momentum)
-        sigma, expected = event.noise * self._noise.clip, event.rate * len(labels)
+        sigma = event.noise * self._noise.clip
+        expected = event.rate * len(labels)
         for _ in range(event.count):
-            batch = torch.from_numpy(np.flatnonzero(random.random(len(labels)) < event.rate))
+            # A record's place in the batch decides its dropout mask. Were either known, one more
+            # record would shift the others, and so change all their gradients in a known way.
+            generator.manual_seed(secrets.randbits(63))
+            sampled = np.flatnonzero(random.random(len(labels)) < event.rate)
+            batch = torch.from_numpy(random.permutation(sampled))
             totals = [torch.as_tensor(random.normal(0, sigma, p.shape), device=p.device) for p in parameters]
             clipper.add(inputs[batch], labels[batch], totals)
             for parameter, start, total in zip(parameters, starts, totals, strict=True):
-                pull = self._proximal * (parameter - start).detach()
-                parameter.grad = (total / expected).to(parameter) + pull
+                parameter.grad = (total / expected).to(parameter)
+                if self._proximal:
+                    parameter.grad += self._proximal * (parameter - start).detach()
             optimiser.step()
-        with torch.no_grad():
-            for parameter, start in zip(parameters, starts, strict=True):
-                start.copy_(parameter)
