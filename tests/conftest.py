@@ -12,6 +12,12 @@ import pytest
 from simeon.cli import main
 
 
+@pytest.fixture(autouse=True)
+def own_user_data(tmp_path_factory, monkeypatch):
+    """Real sites keep copies of their ledgers in the user's data folder."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("user-data")))
+
+
 @pytest.fixture
 def random():
     return np.random.default_rng(20)

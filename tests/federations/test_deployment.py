@@ -289,6 +289,19 @@ def test_a_party_that_is_asked_again_sends_the_same_answer(tmp_path):
     assert [(a.fields["round"], a.tensors["count"]) for a in answers] == [(1, 1), (1, 1), (2, 2)]
 
 
+def test_a_large_array_of_a_partys_state_is_checked_too(tmp_path):
+    def keep(store, _):
+        store.setdefault("momentum", np.ones(2**18))
+        return []
+
+    party = DurableParty(keep, tmp_path / "state")
+    party(Message(COORDINATOR, "a", 1, "go"))
+    (file,) = tmp_path.glob("state/*.npy")
+    file.write_bytes(file.read_bytes()[:-1000] + bytes(1000))
+    with pytest.raises(simeon.FileError, match="does not match its checksum"):
+        party(Message(COORDINATOR, "a", 2, "go"))
+
+
 @pytest.mark.parametrize("mode", ["masked", "committee", "homomorphic", "enclave"])
 def test_each_private_mode_gives_the_simulators_model_and_tells_no_more(mode, federate, command, monkeypatch):
     rule = "simeon" if mode in ("committee", "enclave") else "mean"

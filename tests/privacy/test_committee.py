@@ -18,6 +18,8 @@ from simeon.privacy.committee.holder import STEPS
 from simeon.privacy.durable import DurableParty
 from simeon.privacy.messages import Post, recalled
 from simeon.privacy.parties import respond
+from simeon.privacy.spreading import Spread
+from simeon.rules.base import Weighted
 
 UPDATES = federation(0, n=7)
 
@@ -201,7 +203,7 @@ def test_the_coordinator_cannot_shrink_the_cohort(monkeypatch):
     few = ("holders", "sites/0", "sites/1", "sites/2")
     cheated(
         lambda m: only(m, lambda key: key.startswith(few)) if m.kind == "uploads" else m,
-        "a sum needs 4 sites",
+        "a sum needs 5 sites",
     )
     cheated(lambda m: replace(m, fields={**m.fields, "cohort": ["s0", "s1", "s2"]}), "7 were agreed")
 
@@ -209,11 +211,11 @@ def test_the_coordinator_cannot_shrink_the_cohort(monkeypatch):
 def test_the_coordinator_cannot_round_the_others_to_zero():
     cheated(
         lambda m: (
-            replace(m, fields={**m.fields, "clip": 1e20})
+            replace(m, fields={**m.fields, "clip": 1e12})
             if m.recipient in "s1 s2 s3 s4 s5 s6" and m.kind == "train"
             else m
         ),
-        "needs 4 sites",
+        "needs 5 sites",
     )
 
 
@@ -235,7 +237,7 @@ def test_a_leading_holder_cannot_choose_the_weights(monkeypatch):
 
     def leader(store, message):
         with monkeypatch.context() as patch:
-            patch.setattr(verdict, "_spread", lambda weights: np.eye(7)[0])
+            patch.setattr(verdict, "spread", lambda *_: Spread(Weighted(np.eye(7)[0]), np.eye(7)[0], None))
             return honest(store, message)
 
     stage.parties["holder-1"] = leader
@@ -259,13 +261,6 @@ def test_asked_twice_a_restarted_holder_gives_the_same_sum_or_none(tmp_path):
         stage.run(cohort=list(stage.updates)[::-1])
     for step in STEPS[1:-1]:
         assert "out of order" in stage.tell(stage.asked(step)["holder-1"])[0].fields["reason"]
-
-
-def test_no_sum_is_nearly_one_sites_update():
-    updates = np.vstack([UPDATES[:6].mean(0), UPDATES[:6]])
-    assert max(simeon.aggregate(updates, rule="simeon-paper").weights.values()) > 0.99
-    weights = np.array(list(rehearse(updates, rule="simeon-paper").hidden_weights.values()))
-    assert 1 / (weights @ weights) == pytest.approx(2.5)
 
 
 def uniform(values):

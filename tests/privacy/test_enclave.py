@@ -145,8 +145,8 @@ def test_evidence_is_read_from_configfs(genuine, tmp_path, monkeypatch):
     assert (tmp_path / "inblob").read_bytes() == b"x" * 64
 
 
-@pytest.mark.parametrize("rule", EVERY_RULE)
-def test_any_rule_runs_inside_with_its_memory(rule):
+@pytest.mark.parametrize("rule", sorted(set(EVERY_RULE) - {"median", "krum", "bulyan"}))
+def test_a_rule_that_uses_enough_sites_runs_unaltered_inside_with_its_memory(rule):
     stage, clear = Stage(UPDATES, "enclave", rule), simeon.Aggregator(rule, f=1)
     for number in (1, 2):
         result = stage.run(number)
@@ -180,7 +180,7 @@ def test_a_forged_box_is_named_and_a_small_cohort_refused():
     stage.down = lambda m: (
         replace(m, tensors={k: a for k, a in m.tensors.items() if k < "4"}) if m.kind == "aggregate" else m
     )
-    with pytest.raises(simeon.QuorumError, match="needs 4 sites, and has 3"):
+    with pytest.raises(simeon.QuorumError, match="needs 5 sites, and has 3"):
         stage.run(2)
 
 

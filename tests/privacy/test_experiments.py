@@ -76,7 +76,7 @@ def test_each_epsilon_names_what_it_protects_and_from_whom(level, mode, words):
     assert words in simulation({"mode": mode, "dp": dp(level)}).header["privacy"][-1]
 
 
-@pytest.mark.parametrize("mode", ["masked", "homomorphic", "enclave"])
+@pytest.mark.parametrize("mode", ["masked", "homomorphic"])
 def test_the_stated_share_of_a_large_site_is_what_a_least_cohort_releases(mode):
     sizes, step = dict(enumerate([960, 10, 20, 10, 500])), "train"
     silent = {4: step} if mode == "masked" else {2: step, 4: step}

@@ -157,6 +157,12 @@ def check_deployable(experiment: Experiment, source: object) -> None:
             f"{source}: a backdoor's trigger comes from the site's data, which {experiment.privacy.level} "
             "noise does not cover, so it can only be simulated here"
         )
+    data = experiment.data
+    if experiment.privacy.level in ("record", "label") and data.name in OWN_DATA and data.partition != "iid":
+        raise SettingError(
+            f"{source}: the partition {data.partition!r} deals records by their labels, without noise, "
+            "so it can only be simulated here"
+        )
     if len(experiment.rules) > 1 or experiment.rules[0].mode:
         raise SettingError(
             f"{source}: a real federation trains under one rule, in the mode that [privacy] names"

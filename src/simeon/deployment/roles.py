@@ -1,9 +1,10 @@
 """The step that a party takes on each message: a site's, or a helper's."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from cryptography import x509
@@ -12,25 +13,32 @@ from simeon.attacks import View
 from simeon.deployment import keys
 from simeon.deployment.app import App
 from simeon.deployment.home import KEY, Own
-from simeon.errors import FileError, ModelError, RefusalError, SettingError
+from simeon.deployment.marks import Marks
+from simeon.errors import FileError, ModelError, RefusalError, RepeatError, SettingError
 from simeon.experiment.schema import OWN_DATA
 from simeon.extras import require
 from simeon.federation.journal import RECORD_FILE
 from simeon.federation.record import Record, Round
-from simeon.lab.data import load_dataset
+from simeon.lab.data import Dataset, load_dataset
+from simeon.lab.partitions import Shards
 from simeon.lab.population import Population, delivered
+from simeon.lab.roster import Roster
 from simeon.lab.runs import MODEL_FILE
 from simeon.limits import MAX_SETTINGS_BYTES
 from simeon.models.files import write_model
 from simeon.models.layout import Layout
 from simeon.models.tensors import Tensors
 from simeon.privacy.enclave import Platform
-from simeon.privacy.messages import recalled
+from simeon.privacy.messages import digest, kept, recalled
 from simeon.privacy.modes import protocol_of
 from simeon.privacy.parties import Message, Party, Store
 from simeon.privacy.protocol import Contribution, Weights
 from simeon.storage import read_bytes
 
+if TYPE_CHECKING:
+    from simeon.privacy.dp.ledger import Ledger
+
+Figures = Mapping[str, float | None]
 _log = logging.getLogger(__name__)
 
 
@@ -68,6 +76,23 @@ def _revocation_list(path: Path) -> x509.CertificateRevocationList:
         raise FileError(f"{path} is not a revocation list in DER, as AMD publishes them") from error
 
 
+def _ledger(home: Path, app: App, own: Own, roster: Roster, data: Dataset) -> "Ledger":
+    """A public data set has no privacy to lose, so for one of those each folder starts afresh."""
+    file = home / "ledger.json"
+    if data.hashes is None:
+        plain: Ledger = require("simeon.privacy.dp.ledger", "privacy").Ledger(own.budget, file)
+        return plain
+    settings = roster.experiment.data
+    source = settings.path or ""
+    path = Path(source.rpartition(":")[0] if settings.name == "factory" else source)
+    shard = Shards(roster, data).at(1)[roster.names.index(own.name)]
+    marks = Marks.of(app.fingerprint, own.name, path, data.hashes, shard)
+    following: Ledger = require("simeon.deployment.budget", "privacy").DataLedger(
+        own.budget, file, path, marks
+    )
+    return following
+
+
 class _SiteRole:
     def __init__(self, home: Path, app: App, own: Own) -> None:
         path = str(home.absolute() / Path(own.data).expanduser()) if own.data else None
@@ -88,33 +113,73 @@ class _SiteRole:
             )
         elif data.sites and list(data.sites) != list(roster.names):
             raise SettingError(f"{path} has other sites than the roster")
-        ledger = None
-        if own.budget:
-            ledger = require("simeon.privacy.dp.ledger", "privacy").Ledger(own.budget, home / "ledger.json")
-        self._population = Population(roster, data, ledger)
+        ledger = _ledger(home, app, own, roster, data) if own.budget else None
+        self._population = Population(roster, data, ledger, discreet=not experiment.privacy.exposed)
+        # What a site has kept of one app's updates must not reach another, which may hide or noise less.
+        self._purpose = digest(own.data, "clear" if experiment.privacy.exposed else app.fingerprint).hex()
+        self._fingerprint = app.fingerprint
         self._layout = Layout.of(self._population.initial)
         platform = Platform(own.enclave, [_revocation_list(home / name) for name in own.revocation_lists])
         protocol = protocol_of(replace(app.session(roster), platform=platform))
         self._party = protocol.site(keys.identity(own.name, home / KEY), self._train)
 
     def step(self, store: Store, message: Message) -> list[Message]:
-        experiment, examiner = self._roster.experiment, self._population.examiner
+        experiment = self._roster.experiment
         member = self._roster.present(message.round).get(message.recipient)
         if member is None or member.index != self._index or not 0 < message.round <= experiment.rounds:
             raise RefusalError("the pinned app has no such round for this site")
         if message.kind == "evaluate":
-            model = self._model(message)
-            if message.round == experiment.rounds:
-                write_model(self._home / MODEL_FILE, dict(model))
-            count, scores = examiner.scores(model, self._index)
-            figures: Mapping[str, float | None] = {"examples": count, **scores}
-        elif message.kind == "fine-tune" and experiment.training.fine_tune:
-            tuned, figures = examiner.fine_tune(self._model(message), self._index)
-            write_model(self._home / f"tuned-{MODEL_FILE}", dict(tuned))
-        else:
-            return list(self._party(store, message))
+            return self._report(store, message, self._evaluate)
+        if message.kind == "fine-tune" and experiment.training.fine_tune:
+            return self._report(store, message, self._fine_tune)
+        return list(self._party(store, message))
+
+    def _report(
+        self, store: Store, message: Message, measure: Callable[[Weights, int], Figures]
+    ) -> list[Message]:
+        """Measure the message's model on the site's data, and tell as much of that as the app allows."""
+        privacy = self._roster.experiment.privacy
+        model = self._model(message)
+        if privacy.share_metrics and not privacy.exposed:
+            self._use_up(store, message)
+        try:
+            figures = measure(model, message.round)
+        except Exception as error:
+            if privacy.exposed or isinstance(error, FileError):
+                raise
+            _log.exception("cannot %s the model", message.kind)  # whether it fails may depend on the data
+            figures = {}
         _log.info("round %s: %s", message.round, figures)
-        return [message.reply(message.kind, figures if experiment.privacy.tells_metrics else {}, {})]
+        return [message.reply(message.kind, figures if privacy.tells_metrics else {}, {})]
+
+    def _use_up(self, store: Store, message: Message) -> None:
+        """Each figure answers a question of the coordinator's: allow one a round, and one fine-tuning."""
+        number = message.round if message.kind == "evaluate" else self._roster.experiment.rounds
+        app, last = recalled(store, f"last {message.kind}") or (None, 0)
+        if app == self._fingerprint and number <= last:
+            raise RepeatError(f"it was asked to {message.kind} in round {last} already, and does so once")
+        store[f"last {message.kind}"] = kept([self._fingerprint, number])
+
+    def _evaluate(self, model: Weights, round: int) -> Figures:
+        if round == self._roster.experiment.rounds:
+            write_model(self._home / MODEL_FILE, dict(model))
+        count, scores = self._population.examiner.scores(model, self._index)
+        return {"examples": count, **scores}
+
+    def _fine_tune(self, model: Weights, _: int) -> Figures:
+        tuned, figures = self._population.examiner.fine_tune(model, self._index)
+        write_model(self._home / f"tuned-{MODEL_FILE}", dict(tuned))
+        return figures
+
+    def _claim_momentum(self, store: Store) -> None:
+        """Drop momentum that was gathered for another purpose. State from 0.1.0 does not say for which."""
+        experiment = self._roster.experiment
+        if not experiment.clients.momentum:
+            return
+        purpose = recalled(store, "momentum for")
+        if purpose != self._purpose and (purpose or not experiment.privacy.exposed):
+            store.pop("momentum", None)
+        store["momentum for"] = kept(self._purpose)
 
     def _model(self, message: Message) -> Weights:
         layout = self._layout
@@ -127,9 +192,23 @@ class _SiteRole:
         )
         return model
 
+    def _sent_layout(self, message: Message) -> Layout:
+        try:
+            return Layout.of(message.tensors)
+        except ModelError as error:
+            raise RefusalError(f"the model is not the pinned app's: {error}") from None
+
     def _train(self, store: Store, message: Message) -> Contribution | None:
         name, experiment = message.recipient, self._roster.experiment
-        done = delivered(self._population.play(message.round, {name: store}, self._model(message)), name)
+        model = self._model(message)
+        sent = self._sent_layout(message)
+        if sent.names != self._layout.names:  # some weights are NaN or huge, or a mask is no longer one
+            _log.warning(
+                "round %s: the model cannot be trained, so this site's update is zero", message.round
+            )
+            return Contribution(np.zeros(sent.dimension, sent.precision))
+        self._claim_momentum(store)
+        done = delivered(self._population.play(message.round, {name: store}, model), name)
         if done is None or done.honest or experiment.privacy.readable or experiment.attack is None:
             return done
         # No adversary can reach a hidden update on its way, so a staged attacker makes its own.

@@ -10,6 +10,8 @@ from simeon.experiment.imports import imported_files
 from simeon.experiment.schema import PATH_KEYS, Experiment
 from simeon.storage import digest_of, stamp_of
 
+LEDGERS_FOLDER = ".simeon-ledgers"  # which a real site keeps with its data, and is no part of it
+
 
 def identity(experiment: Experiment) -> dict[str, Any]:
     """An experiment's settings, in which the user's files and modules count by content, not by place.
@@ -57,7 +59,8 @@ def _digest(path: Path, stamp: tuple[int, ...]) -> str:
     if not path.is_dir():
         return digest_of(path)
     try:
-        listing = sorted((str(p.relative_to(path)), p.stat().st_size) for p in path.rglob("*.*"))
+        files = (file for file in path.rglob("*.*") if LEDGERS_FOLDER not in file.parts)
+        listing = sorted((str(file.relative_to(path)), file.stat().st_size) for file in files)
     except OSError as error:
         raise FileError(f"cannot read {error.filename}: {error.strerror}") from error
     return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]

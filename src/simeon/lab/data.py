@@ -34,6 +34,8 @@ class Dataset:
     """What someone needs to know to use a trained model."""
     checksum: str = ""
     """Of the user's own examples as they were read, with any public sample."""
+    hashes: Array | None = None
+    """Of each training example as it was read, where a real site's privacy ledger needs them."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,7 +75,10 @@ def _load(experiment: Experiment, encoding: dict[str, Any] | None, device: str) 
     data = experiment.data
     examples = _read(data)
     if encoding is not None:
-        return _encoded(examples, encoding, data.path, device)
+        dataset = _encoded(examples, encoding, data.path, device)
+        if experiment.privacy.dp and data.name in OWN_DATA:
+            return replace(dataset, hashes=examples.hashes()[~examples.test])
+        return dataset
     check_classes(examples, data.path)
     sample = examples
     if data.public is not None:

@@ -1,13 +1,14 @@
 """What the sites of an experiment train, honest or not, before any protocol takes their updates."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from simeon.attacks import RedCars
+from simeon.attacks import Attack, RedCars
 from simeon.errors import RefusalError
 from simeon.extras import require
 from simeon.lab.adversary import Adversary
@@ -27,14 +28,22 @@ if TYPE_CHECKING:
     from simeon.lab.guard import Guard
     from simeon.privacy.dp.ledger import Ledger
 
+_log = logging.getLogger(__name__)
 Outcomes = dict[str, Contribution | RefusalError]
 """By site. One that drops out has none."""
 
 
 class Population:
-    """`ledger` is a real site's. Simulated sites keep theirs in their stores."""
+    """`ledger` is a real site's. Simulated sites keep theirs in their stores.
 
-    def __init__(self, roster: Roster, data: Dataset, ledger: "Ledger | None" = None) -> None:
+    A `discreet` site takes training that raises an error for training that changed nothing. The coordinator's
+    model can decide whether it raises, so an error would answer a question about the site's data.
+    """
+
+    def __init__(
+        self, roster: Roster, data: Dataset, ledger: "Ledger | None" = None, discreet: bool = False
+    ) -> None:
+        self._discreet = discreet
         self._roster, self._experiment = roster, (experiment := roster.experiment)
         self._shards, trigger = Shards(roster, data), prepare_trigger(experiment.attack, data)
         self.sizes = {roster.names[i]: len(shard) for i, shard in self._shards.at(experiment.rounds).items()}
@@ -86,7 +95,7 @@ class Population:
                 jobs = [
                     j.baited(self._bait, attack.share, randoms[n]) for n, j in zip(group, jobs, strict=True)
                 ]
-            return self._trainer.train(model, jobs, attack)
+            return self._train(model, jobs, attack)
 
         layout = Layout.of(model)
         base = layout.flatten(model)
@@ -104,6 +113,15 @@ class Population:
             adversary.strike(round, {name: len(own[name]) for name in names}, updates, base)
         return outcomes
 
+    def _train(self, model: Weights, jobs: list[Job], attack: Attack | None) -> Iterator[Weights]:
+        if not self._discreet:
+            return self._trainer.train(model, jobs, attack)
+        try:
+            return iter(list(self._trainer.train(model, jobs, attack)))
+        except Exception:
+            _log.exception("training failed, so this site's update is zero")
+            return repeat(model, len(jobs))
+
     def _finish(self, update: Array, index: int, random: np.random.Generator, store: Store) -> None:
         """What a site does to its update after training: noise, as DP-SGD leaves, and momentum."""
         clients = self._experiment.clients
@@ -112,7 +130,8 @@ class Population:
             update += sigma * random.standard_normal(len(update), np.float32)
         if clients.momentum:
             update += clients.momentum * (store.get("momentum", update) - update)
-            store["momentum"] = update.copy()
+            if np.isfinite(update).all():  # or one crafted model would silence the site for good
+                store["momentum"] = update.copy()
 
 
 def delivered(outcomes: Outcomes, name: str) -> Contribution | None:

@@ -13,7 +13,7 @@ from simeon.lab.run import Run, Tuned
 from simeon.privacy.messages import recalled
 from simeon.privacy.modes import staged
 from simeon.privacy.parties import Message, Store, respond
-from simeon.privacy.protocol import TRAIN, Contribution
+from simeon.privacy.protocol import TRAIN, Contribution, joined
 
 _STAGED = (
     "This is a simulation: one process holds all the data and every key, and its report has no noise. "
@@ -67,7 +67,8 @@ class Simulation(Run):
         for name in self._helpers:
             view = recalled(self.stores.get(name, {}), "view")
             if view and view["number"] == entry.number and not entry.skipped:
-                return replace(entry, weights=view["weights"], reasons=view["reasons"])
+                note = joined(entry.note, view.get("note"))
+                return replace(entry, weights=view["weights"], reasons=view["reasons"], note=note)
         return entry
 
     def assess(self, entry: Round) -> Round:

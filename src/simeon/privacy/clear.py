@@ -33,7 +33,7 @@ class Clear(Protocol):
                 return []
             fields = {"examples": done.examples} if exposed else {}
             if compressor := self._compressor(message.tensors, message.round):
-                return [message.reply(TRAIN, fields, compressor.compress(done.update, message.recipient))]
+                return [message.reply(TRAIN, fields, compressor.compress(done.update))]
             return [
                 message.reply(
                     TRAIN, fields, moved(message.tensors, done.update, done.counters if exposed else ())

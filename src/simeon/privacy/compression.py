@@ -4,19 +4,17 @@ The rotation is linear and the same for all sites, so it commutes with a sum. It
 evenly over its coordinates, so that one scale suits them all.
 """
 
+import secrets
+
 import numpy as np
 
 from simeon.errors import ModelError
 from simeon.extras import require
 from simeon.limits import MAX_MAGNITUDE
-from simeon.privacy.messages import Shapes, Tensors, digest
+from simeon.privacy.messages import Shapes, Tensors, digest, octets
+from simeon.privacy.rounding import SEED_BYTES, draws, rounded
 from simeon.privacy.settings import WHOLE
 from simeon.types import Array
-
-
-def chance(*seed: object) -> np.random.Generator:
-    """Randomness that need not be secret, and is the same in a repeated run."""
-    return np.random.default_rng(list(digest(*seed)))
 
 
 class Rotation:
@@ -25,7 +23,9 @@ class Rotation:
     def __init__(self, dimension: int, round: int) -> None:
         self._fft, self._dimension = require("scipy.fft", "privacy"), dimension
         self.length: int = self._fft.next_fast_len(dimension, real=True)
-        self._signs = chance("rotation", round).integers(2, size=dimension, dtype=np.int8) * 2 - 1
+        # The one public draw: all must agree on it, and a rotation of a sum shows only what the sum does.
+        public = np.random.default_rng(list(digest("rotation", round)))
+        self._signs = public.integers(2, size=dimension, dtype=np.int8) * 2 - 1
 
     def forward(self, vector: Array) -> Array:
         rotated: Array = self._fft.dct(vector * self._signs, n=self.length, norm="ortho")
@@ -34,13 +34,6 @@ class Rotation:
     def back(self, rotated: Array) -> Array:
         vector: Array = self._fft.idct(rotated, norm="ortho")[: self._dimension] * self._signs
         return vector
-
-
-def rounded(values: Array, random: np.random.Generator) -> Array:
-    """Up or down, so that the expected result is the value itself."""
-    floor = np.floor(values)
-    result: Array = floor + (random.random(len(values), np.float32) < values - floor)
-    return result
 
 
 def packed_size(count: int, bits: int) -> int:
@@ -71,24 +64,36 @@ def signed(words: Array, bits: int) -> Array:
 
 
 class Compressor:
-    """For updates that are read one by one, so each can have its own scale."""
+    """For updates that are read one by one, so each can have its own scale.
+
+    The seed of the rounding travels with the update, and whoever reads it takes the draws off again. What is
+    left is the update plus uniform noise that does not depend on it (subtractive dither: Roberts, 1962).
+    Plain multiples of each site's step would add up to a lattice, from which each could be read back.
+    """
 
     def __init__(self, dimension: int, bits: int, round: int) -> None:
-        self._rotation, self._bits, self._round = Rotation(dimension, round), bits, round
+        self._rotation = Rotation(dimension, round)
+        self._bits = bits
         self.shapes: Shapes = {
             "packed": (np.uint8, packed_size(self._rotation.length, bits)),
             "step": (np.float64,),
+            "seed": (np.uint8, SEED_BYTES),
         }
 
-    def compress(self, update: Array, site: str) -> Tensors:
-        rotated, levels = self._rotation.forward(update), 2 ** (self._bits - 1) - 1
+    def compress(self, update: Array) -> Tensors:
+        rotated = self._rotation.forward(update)
+        levels = 2 ** (self._bits - 1) - 1
         step = float(abs(rotated).max()) / levels
         scaled = np.nan_to_num(rotated.astype(np.float64) / (step or 1))
-        numbers = rounded(scaled, chance(self._round, site)).clip(-levels, levels).astype(np.int32)
-        return {"packed": pack(numbers, self._bits), "step": np.array(step)}
+        seed = secrets.token_bytes(SEED_BYTES)
+        numbers = rounded(scaled, draws(len(scaled), seed)).clip(-levels, levels).astype(np.int32)
+        return {"packed": pack(numbers, self._bits), "step": np.array(step), "seed": octets(seed)}
 
     def expand(self, tensors: Tensors) -> Array:
-        if not 0 <= (step := float(tensors["step"])) <= MAX_MAGNITUDE:
+        step = float(tensors["step"])
+        if not 0 <= step <= MAX_MAGNITUDE:
             raise ModelError("its update is NaN, infinite or too large")
-        numbers = signed(unpack(tensors["packed"], self._rotation.length, self._bits), self._bits)
-        return self._rotation.back(numbers.astype(np.float32) * np.float32(step))
+        length = self._rotation.length
+        values = signed(unpack(tensors["packed"], length, self._bits), self._bits).astype(np.float32)
+        values += draws(length, tensors["seed"].tobytes()) - np.float32(0.5)
+        return self._rotation.back(values * np.float32(step))

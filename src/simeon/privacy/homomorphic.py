@@ -90,6 +90,8 @@ def _count(dimension: int) -> int:
 
 
 class Homomorphic(Protocol):
+    helper_steps = ("key", "decrypt")
+
     def estimate(self, dimension: int) -> list[str]:
         """From the time that one ciphertext takes here."""
         keys, start = _new_keys(), time.process_time()
@@ -113,7 +115,9 @@ class Homomorphic(Protocol):
                 return None
             summation = Summation(session, len(done.update), len(cohort), clip, message.round)
             words = summation.encode(done, identity.name)
-            return {**_encrypted(_loaded(key["key"]), words), **identity.signed({}, context, "encrypted")}
+            # It names the size, or one request could hold every site's ciphertexts side by side.
+            receipt = identity.signed({}, context, "encrypted", _count(len(done.update)))
+            return {**_encrypted(_loaded(key["key"]), words), **receipt}
 
         return in_order({TRAIN: upload})
 
@@ -139,11 +143,11 @@ class Homomorphic(Protocol):
             expect(receipts, {"sites": (np.int32, quorum), "signature": (np.uint8, quorum, 64)})
             if len(set(sites := receipts["sites"].tolist()) & set(range(len(cohort)))) < quorum:
                 raise RefusalError(f"a sum needs {quorum} sites")
+            count = asked_count(message, "count", _count(MAX_VALUES))
             for site, signature in zip(sites, receipts["signature"], strict=True):
                 session.keys[cohort[site]].verified(
-                    {"signature": signature}, {}, bytes.fromhex(context), "encrypted"
+                    {"signature": signature}, {}, bytes.fromhex(context), "encrypted", count
                 )
-            count = asked_count(message, "count", _count(MAX_VALUES))
             ciphertexts = checked(_loaded(store["round/key"]), sent, count)
             forget(store)
             return {
@@ -168,7 +172,7 @@ class Homomorphic(Protocol):
         def add(reply: Message) -> Array:
             sent = dict(reply.tensors)
             receipt = {"signature": sent.pop("signature", np.zeros(0))}
-            session.keys[reply.sender].verified(receipt, {}, context, "encrypted")
+            session.keys[reply.sender].verified(receipt, {}, context, "encrypted", count)
             ciphertexts = checked(keys, sent, count)
             try:
                 total[:] = [a + b for a, b in zip(total, ciphertexts, strict=True)] if total else ciphertexts

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from simeon.privacy.identity import Identity, PublicIdentity
 
 Weights = Mapping[str, Array]
+_NO_CHANGE = "the model did not move: a site whose training fails or diverges sends zeros, and logs the cause"
 TRAIN = "train"  # the step, in every mode, whose tensors are the global model
 
 
@@ -105,9 +106,15 @@ def forget(store: Store) -> None:
         del store[key]
 
 
-def keep_view(store: Store, round: int, weights: Any, reasons: Any, rejected: Any) -> None:
+def keep_view(store: Store, round: int, weights: Any, reasons: Any, rejected: Any, note: str | None) -> None:
     """What a helper alone saw of a round, as the fields of a line in its record."""
-    store["view"] = kept({"number": round, "weights": weights, "reasons": reasons, "rejected": rejected})
+    view = {"number": round, "weights": weights, "reasons": reasons, "rejected": rejected, "note": note}
+    store["view"] = kept(view)
+
+
+def joined(*notes: str | None) -> str | None:
+    """Several notes on a round as one."""
+    return "; ".join(filter(None, notes)) or None
 
 
 def asked_count(message: Message, name: str, most: int) -> int:
@@ -138,6 +145,10 @@ def agreed_model(store: Store, message: Message) -> tuple[Message, dict[str, Arr
 
 
 class Protocol(ABC):
+    site_steps: ClassVar[tuple[str, ...]] = (TRAIN,)
+    helper_steps: ClassVar[tuple[str, ...]] = ()
+    """The kinds of message that each is sent in a round."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
 
@@ -181,4 +192,6 @@ def concluded(
     except ModelError as error:
         raise QuorumError(str(error), dict(rejected.items())) from None
     store.update(nest("alarm", memory.overall))
+    if not update.any():
+        note = joined(note, _NO_CHANGE)
     return Result(following, None, dict(rejected), alarm=alarm, note=note)

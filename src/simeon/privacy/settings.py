@@ -7,7 +7,10 @@ from pydantic import Field
 from simeon.settings import Settings
 
 Mode = Literal["clear", "masked", "committee", "homomorphic", "enclave"]
-Norm = Annotated[float, Field(ge=1e-12, le=1e12)]
+LEAST_NORM = 1e-12
+MOST_NORM = 1e12
+Norm = Annotated[float, Field(ge=LEAST_NORM, le=MOST_NORM)]
+COMMITTEE_NORM = 2**24  # the length, in whole numbers, of an update that is as long as the clip norm
 WHOLE = 32  # bits a value, uncompressed
 KEY_HOLDER, ENCLAVE = "key-holder", "enclave"
 
@@ -64,14 +67,35 @@ class Privacy(Settings):
     def tells_metrics(self) -> bool:
         return self.exposed or self.share_metrics
 
+    @property
+    def weighs(self) -> bool:
+        """Whether a helper runs the rule on hidden updates, so that colluders could steer their weights."""
+        return self.mode in ("committee", "enclave")
+
     def colluding(self, cohort: int) -> int:
-        """How many sites of a round may side with the coordinator: a tenth, unless it is set."""
-        return -(-cohort // 10) if self.colluders is None else self.colluders
+        """How many of a round's sites may side with the coordinator.
+
+        Unless it is set, that is the most under a third where a helper weighs updates, and else a tenth.
+        """
+        if self.colluders is not None:
+            return self.colluders
+        return (cohort - 1) // 3 if self.weighs else -(-cohort // 10)
+
+    def honest(self, cohort: int) -> int:
+        """The fewest honest updates in a release, whomever the coordinator drops."""
+        if self.weighs:
+            return 3 if cohort >= 7 else 2
+        return self.quorum(cohort) - self.colluding(cohort)
+
+    def comparable(self, cohort: int) -> int:
+        """How many updates a helper must give comparable weight: the colluders may all be among them."""
+        return self.colluding(cohort) + self.honest(cohort)
 
     def quorum(self, cohort: int) -> int:
         """The fewest updates that a hidden sum may have.
 
-        Two such sets of sites always share an honest one.
+        Under `masked`, any two such sets of sites share an honest one. Elsewhere a helper releases once.
         """
-        colluders = self.colluding(cohort) if self.mode == "masked" else 0
-        return max(3, (cohort + colluders) // 2 + 1)
+        if self.mode == "masked":
+            return max(3, (cohort + self.colluding(cohort)) // 2 + 1)
+        return max(3, cohort // 2 + 1, self.comparable(cohort) if self.weighs else 0)

@@ -4,16 +4,16 @@ from simeon.errors import SettingError
 from simeon.limits import MAX_COMMITTEE_CLIENTS
 from simeon.privacy.protocol import Session
 from simeon.privacy.settings import WHOLE, Noise, Privacy
+from simeon.privacy.spreading import LENGTH_RATIO, WEIGHT_RATIO
 from simeon.rules.averages import Mean
 from simeon.rules.base import Rule
-from simeon.rules.default import Simeon
 from simeon.rules.geometric import CenteredClipping
 from simeon.rules.names import title
 
 IN_THE_CLEAR = "Updates travel in the clear: the coordinator sees every one."
 _OWNERS = {
     "clip": ("masked", "committee", "homomorphic"),
-    "colluders": ("masked",),
+    "colluders": ("masked", "committee", "enclave"),
     "holders": ("committee",),
     "tolerate": ("committee",),
 }
@@ -54,6 +54,11 @@ def _check_mode(privacy: Privacy, rule: Rule, cohort: int) -> None:
     if mode != "clear" and privacy.quorum(cohort) > cohort:
         reason = f"a hidden sum needs {privacy.quorum(cohort)} sites here, and a round has {cohort}"
         raise _refuse(reason, "more sites a round" + ", or fewer colluders" * bool(privacy.colluders))
+    if mode == "masked" and privacy.honest(cohort) < 2 and privacy.level != "distributed":
+        reason = (
+            f"{privacy.colluding(cohort)} colluders of {cohort} sites could be left with one site's update"
+        )
+        raise _refuse(reason, "more sites a round, or fewer colluders")
 
 
 def _check_noise(privacy: Privacy, rule: Rule, weighted: bool) -> None:
@@ -96,53 +101,101 @@ def _check_compression(privacy: Privacy, cohort: int) -> None:
 
 def statement(session: Session) -> list[str]:
     """Who can learn what, in plain words."""
-    return [*_of_mode(session), _of_noise(session.privacy.dp)]
+    return [*_of_mode(session), _of_noise(session.privacy.dp, session.privacy.colluding(session.cohort))]
 
 
 def _of_mode(session: Session) -> list[str]:
-    privacy, rule, cohort = session.privacy, session.rule, session.cohort
-    least = privacy.quorum(cohort)
-    summed = f"the sum of at least {least} sites' updates, who took part"
-    if privacy.level != "distributed":
-        summed += ", how long their updates are on average, and how many were clipped"
-    unchecked = "Nobody checks the updates, so one site can ruin the sum unnamed."
-    lines = {
-        "clear": [IN_THE_CLEAR],
-        "masked": [
-            f"The coordinator learns {summed}. That holds while at most {privacy.colluding(cohort)} "
-            "of the sites side with it.",
-            unchecked,
-        ],
-        "homomorphic": [
-            f"The coordinator and the key holder learn {summed}. That holds while both follow the "
-            "protocol and do not collude.",
-            unchecked,
-        ],
-        "committee": [
-            f"The coordinator learns one weighted sum of at least {least} sites' updates, who was left out, "
-            "and the updates' median length to within a factor of two.",
-            f"The {privacy.holders} holders learn each update's length, the angles between updates, and the "
-            f"weights. No party sees an update, while the holders follow the protocol and at most "
-            f"{privacy.tolerate} of them pool what they know.",
-        ],
-        "enclave": [
-            f"The coordinator learns the aggregate of at least {least} sites' updates, and who was left out. "
-            "The enclave sees every update. This trusts AMD and the measured image, "
-            "and does not guard against side channels."
-        ],
-    }[privacy.mode]
-    if privacy.mode == "enclave" and not isinstance(rule, Mean | Simeon):
-        lines.append(f"Under {title(rule)}, the aggregate can be one site's update, or values from it.")
-    if privacy.mode not in ("clear", "committee") and session.sizes:  # holders spread the weights themselves
-        *others, largest = sorted(session.sizes.values())
-        share = largest / (largest + sum(others[: least - 1]))
-        lines.append(f"Sites count by their declared sizes, so one site can be {share:.0%} of a release.")
-    if privacy.mode != "clear" and privacy.share_metrics:
-        lines.append("The coordinator also sees each site's test accuracy and number of test examples.")
+    privacy = session.privacy
+    if privacy.mode == "clear":
+        return [IN_THE_CLEAR]
+    lines = _of_weighing(session) if privacy.weighs else _of_summing(session)
+    lines.append(
+        "That is of one round. The coordinator chooses each round's model and can compare rounds, "
+        "and only differential privacy bounds what that shows."
+    )
+    if privacy.share_metrics:
+        lines.append(
+            "The coordinator also sees each site's number of test examples, and its test accuracy "
+            "for one model a round."
+        )
     return lines
 
 
-def _of_noise(dp: Noise | None) -> str:
+def _while_few_collude(session: Session) -> str:
+    """Sites are sent each release, so they need not side with the coordinator to subtract their updates."""
+    colluders = session.privacy.colluding(session.cohort)
+    if colluders == 0:
+        return "While no site takes its own update out of the result"
+    if colluders == 1:
+        return "While at most 1 site takes its own update out of the result, or sides with the coordinator"
+    return f"While at most {colluders} sites pool what they know, or side with the coordinator"
+
+
+def _of_summing(session: Session) -> list[str]:
+    """The modes in which nobody sees more than a sum."""
+    privacy = session.privacy
+    least = privacy.quorum(session.cohort)
+    honest = privacy.honest(session.cohort)
+    summed = f"the sum of at least {least} sites' updates, who took part"
+    if privacy.level != "distributed":
+        summed += ", how long their updates are on average, and how many were clipped"
+    learnt = f"The coordinator learns {summed}."
+    if privacy.mode == "homomorphic":
+        learnt = (
+            f"The coordinator and the key holder learn {summed}. That holds while both follow the "
+            "protocol and do not collude."
+        )
+    lines = [
+        learnt,
+        f"{_while_few_collude(session)}, a sum has at least {honest} honest update{'s' * (honest > 1)}.",
+        "Nobody checks the updates, so one site can ruin the sum unnamed, and a much longer update "
+        "is poorly hidden by the rest.",
+    ]
+    if session.sizes:
+        *others, largest = sorted(session.sizes.values())
+        share = largest / (largest + sum(others[: least - 1]))
+        honest_share = largest / (largest + sum(others[: honest - 1]))
+        comparable = 1 + sum(WEIGHT_RATIO * size >= largest for size in others[: honest - 1])
+        lines.append(
+            f"Sites count by their declared sizes, so one site can be {share:.0%} of a release and "
+            f"{honest_share:.0%} of its honest part, in which only {comparable} may have comparable weight."
+        )
+    return lines
+
+
+def _of_weighing(session: Session) -> list[str]:
+    """The modes in which a helper runs the rule."""
+    privacy = session.privacy
+    least = privacy.quorum(session.cohort)
+    honest = privacy.honest(session.cohort)
+    share = WEIGHT_RATIO**2 / (WEIGHT_RATIO**2 + honest - 1)
+    guarantee = (
+        f"{_while_few_collude(session)}, at least {honest} honest updates have comparable weight in it, or "
+        f"nothing is released: no site has over {WEIGHT_RATIO} times their weight, whatever its declared "
+        f"size, so one site can be {share:.0%} of the honest squared weights."
+    )
+    if session.rule.spreads:
+        guarantee += f" Updates are then shortened, until none adds over {LENGTH_RATIO} times what each of "
+        guarantee += f"{honest} honest ones does."
+    if privacy.mode == "enclave":
+        return [
+            f"The coordinator learns the aggregate of at least {least} sites' updates, and who was left out.",
+            guarantee,
+            "The enclave sees every update. This trusts AMD and the measured image, "
+            "and does not guard against side channels.",
+        ]
+    return [
+        f"The coordinator learns one weighted sum of at least {least} sites' updates, who was left out, "
+        "and the updates' median length to within a factor of two.",
+        guarantee,
+        f"The {privacy.holders} holders learn each update's length, the angles between updates, and the "
+        f"weights. No party sees an update, while the holders follow the protocol and at most "
+        f"{privacy.tolerate} of them pool what they know. A holder that cheats can change the result "
+        "unnoticed, and one that sides with a site learns one projection of each update a round.",
+    ]
+
+
+def _of_noise(dp: Noise | None, colluders: int) -> str:
     if dp is None:
         return "There is no differential privacy: the trained model may reveal records, to anyone who has it."
     anyone = "from the coordinator, the other parties and anyone who has the model"
@@ -153,7 +206,7 @@ def _of_noise(dp: Noise | None) -> str:
         "local": f"{whole}, replaced by any other, {anyone}",
         "central": f"{whole}, added or removed, from the other sites and anyone who has the model. "
         "It gives no protection from the coordinator, which is trusted to add the noise",
-        "distributed": f"{whole}, added or removed, {anyone}, while no more sites than that collude",
+        "distributed": f"{whole}, added or removed, {anyone}, while at most {colluders} of the sites collude",
         "label": f"the label of any one training record {anyone}. The rest of the record is not protected",
     }[dp.level]
     delta = "" if dp.level == "label" else f" and δ = {dp.delta:g}"

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from simeon.errors import RefusalError, SettingError
-from simeon.privacy.compression import Rotation, chance, rounded, signed
+from simeon.privacy.compression import Rotation, signed
 from simeon.privacy.protocol import Contribution, Session
-from simeon.privacy.settings import WHOLE
+from simeon.privacy.rounding import length_of, on_grid, rounded, usable
+from simeon.privacy.settings import LEAST_NORM, MOST_NORM, WHOLE
 from simeon.types import Array
 
 TAIL = 2  # words after the update: whether it was clipped, and the logarithm of its length
@@ -18,14 +19,16 @@ _SIGMAS = 3  # of a rotated coordinate, past which it is cut
 _NOISE_SIGMAS = 9  # of room for the noise: it wraps once in 10^18 values
 
 
-def length_of(update: Array) -> float:
-    return math.sqrt(np.einsum("i,i", update, update, dtype=np.float64))
-
-
 def asked_clip(fields: Any) -> float:
-    if not isinstance(clip := fields.get("clip"), float) or not 1e-30 <= clip <= 1e30:
+    clip = fields.get("clip")
+    if not isinstance(clip, float) or not 1e-13 <= clip <= 1e13:  # past these, scales overflow float32
         raise RefusalError("the round's clip norm is malformed")
     return clip
+
+
+def shortened(count: int, clip: float) -> str:
+    """A round's note on clipping."""
+    return f"{count} of the updates were longer than {clip:.3g}, and were shortened to that"
 
 
 def first_clip(session: Session) -> float:
@@ -43,7 +46,8 @@ class Summation:
     """
 
     def __init__(self, session: Session, dimension: int, sites: int, clip: float, round: int) -> None:
-        self._session, self._round, self._sites = session, round, sites
+        self._session = session
+        self._sites = sites
         self.bits, self._noisy = session.privacy.bits, session.privacy.level == "distributed"
         self._clip = first_clip(session) if self._noisy else clip
         self._rotation = None if self.bits == WHOLE else Rotation(dimension, round)
@@ -88,9 +92,8 @@ class Summation:
 
     def encode(self, contribution: Contribution, site: str) -> Array:
         """uint32 words. A simulated attacker keeps to no bound, as a real one need not."""
-        update, norm = contribution.update, length_of(contribution.update)
-        if not math.isfinite(norm):
-            raise RefusalError("its update is not finite")
+        update = usable(contribution.update)
+        norm = length_of(update)
         clipped = contribution.honest and norm > self._clip
         factor = self.scale * self._session.weight(site) * (self._clip / norm if clipped else 1)
         values = (self._rotation.forward(update) if self._rotation else update) * factor
@@ -99,16 +102,16 @@ class Summation:
             np.clip(values, -bound, bound, out=values)
         else:
             values = np.fmod(np.nan_to_num(values), 2.0**WHOLE)
-        words, random = np.zeros(self.length + TAIL, np.uint32), chance(self._round, site)
+        words = np.zeros(self.length + TAIL, np.uint32)
         if self._noisy and contribution.honest:
-            from simeon.privacy.dp.randomness import secret_random, skellam
+            from simeon.privacy.dp.randomness import skellam
 
-            random = secret_random()
-            while length_of(numbers := rounded(values, random)) ** 2 > self._bound:
-                pass
+            numbers = rounded(values)
+            while length_of(numbers) ** 2 > self._bound:
+                numbers = rounded(values)
             words[:-TAIL] = numbers.astype(np.int64) + skellam(self._variance, self.length)
             return words
-        numbers = rounded(values, random) if self._rotation else np.rint(values, out=values)
+        numbers = rounded(values) if self._rotation else on_grid(values, norm * factor)
         words.view(np.int32)[:-TAIL] = numbers if contribution.honest else numbers.astype(np.int64)
         octaves = min(max(math.log2(norm / self._clip or 2**-_OCTAVES), -_OCTAVES - 6), _OCTAVES)
         words.view(np.int32)[-TAIL:] = clipped, round(_OCTAVE * octaves)
@@ -122,6 +125,6 @@ class Summation:
             return total / self._sites, self._clip, None
         clipped, logarithms = words[-TAIL:].view(np.int32).tolist()
         octaves = min(max(logarithms / _OCTAVE / len(sites), -_OCTAVES - 6), _OCTAVES)
-        clip = min(max(self._clip * 2**octaves * (2 if self._rotation else 64), 1e-12), 1e12)
-        note = f"{clipped} of the updates were longer than {self._clip:.3g}, and were shortened to that"
-        return total / sum(map(self._session.weight, sites)), clip, note if clipped > 0 else None
+        clip = min(max(self._clip * 2**octaves * (2 if self._rotation else 64), LEAST_NORM), MOST_NORM)
+        note = shortened(clipped, self._clip) if clipped > 0 else None
+        return total / sum(map(self._session.weight, sites)), clip, note

@@ -1,5 +1,7 @@
 """The user's own arrays, images and torch data sets."""
 
+import hashlib
+import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -30,7 +32,11 @@ def _examples(parts: list[Array], source: str | None) -> Examples:
     return Examples.joined(*parts) if len(parts) == 4 else Examples(parts[0], parts[1], hold_out(parts[1]))
 
 
-def _read_images(folder: Path) -> list[Array]:
+def _read_images(folder: Path) -> tuple[Array, Array, Array]:
+    """The pixels, the classes and the hashes of the file names, in the order of those hashes.
+
+    In the order of the classes, one changed label would shift other images in and out of the training set.
+    """
     endings = Image.registered_extensions()
     visible = (file for file in folder.glob("*/*") if "." not in (file.name[0], file.parent.name[0]))
     files = sorted(file for file in visible if file.suffix.lower() in endings)
@@ -47,14 +53,21 @@ def _read_images(folder: Path) -> list[Array]:
             raise FileError(f"cannot read the image {file}: {error}") from error
         if pixels[-1].shape != pixels[0].shape:
             raise FileError(f"{file} and {files[0]} differ in size; all images must have one size")
-    return [np.stack(pixels).transpose(0, 3, 1, 2), np.array([file.parent.name for file in files])]
+    names = np.array([hashlib.sha256(os.fsencode(file.name)).hexdigest() for file in files])
+    order = np.lexsort((np.array([zlib.crc32(image.tobytes()) for image in pixels]), names))
+    classes = np.array([file.parent.name for file in files])
+    return np.stack([pixels[i] for i in order]).transpose(0, 3, 1, 2), classes[order], names[order]
 
 
 def images(data: Data) -> Examples:
     """train/CLASS/* and test/CLASS/*, or just CLASS/*."""
     root = Path(data.path or "")
-    folders = [root / "train", root / "test"] if (root / "train").is_dir() else [root]
-    return _examples([part for folder in folders for part in _read_images(folder)], data.path)
+    if (root / "train").is_dir():
+        parts = [part for name in ("train", "test") for part in _read_images(root / name)[:2]]
+        return _examples(parts, data.path)
+    pixels, classes, names = _read_images(root)
+    # Classes often number their files alike. Those with one name stay together, so that names alone decide.
+    return Examples(pixels, classes, names < names[len(names) // 5])
 
 
 def npz(data: Data) -> Examples:

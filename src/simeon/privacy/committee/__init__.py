@@ -18,11 +18,15 @@ from simeon.privacy.committee import bounds, field
 from simeon.privacy.committee.council import Council, unanimous
 from simeon.privacy.committee.holder import STEPS, holder_party
 from simeon.privacy.committee.site import CommitteeSite
+from simeon.privacy.committee.verdict import UNIT
 from simeon.privacy.identity import SIGNATURE, Identity
 from simeon.privacy.messages import Post, Tensors, bundle, expect, octets
 from simeon.privacy.parties import Message, Party, Store
 from simeon.privacy.protocol import TRAIN, Protocol, Session, Train, Weights, concluded, proposal, with_model
 from simeon.storage import nest
+from simeon.types import Array
+
+_UNCHECKED = "unchecked: with no share to spare, not even a holder's accidental fault would have shown"
 
 
 class _Outcome(BaseModel):
@@ -32,6 +36,9 @@ class _Outcome(BaseModel):
 
 
 class Committee(Protocol):
+    site_steps = (TRAIN, "prove")
+    helper_steps = STEPS
+
     def site(self, identity: Identity | None, train: Train) -> Party:
         assert identity is not None
         return CommitteeSite(self.session, identity, train).party
@@ -54,8 +61,17 @@ class Committee(Protocol):
             site: why[:400] for outcome in outcomes for site, why in outcome.faults.items() if site in cohort
         }
         checked = outcomes[0].checked and len(releases) > 2 * sharing.degree + 1
-        note = None if checked else "unchecked: too few holders took part to check one another's shares"
-        return concluded(model, field.centred(total) / outcomes[0].scale, faults | post.rejected, store, note)
+        note = None if checked else _UNCHECKED
+        update = _without_bare_dither(field.centred(total), model, sharing.seed_count) / outcomes[0].scale
+        return concluded(model, update, faults | post.rejected, store, note)
+
+
+def _without_bare_dither(total: Array, model: Weights, draws: int) -> Array:
+    """Zero each tensor that holds no more than the holders' dither, so that a frozen one stays as it is."""
+    for part in Layout.of(model).split(total):
+        if max(part.max(initial=0), -part.min(initial=0)) <= draws * UNIT / 2:
+            part[...] = 0
+    return total
 
 
 class _Sitting:

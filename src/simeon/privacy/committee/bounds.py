@@ -7,30 +7,30 @@ import math
 
 import numpy as np
 
-from simeon.errors import RefusalError
 from simeon.kernels.threads import quiet_blas
 from simeon.privacy.committee import field
 from simeon.privacy.committee.field import BLOCK, PROJECTIONS, Directions
 from simeon.privacy.identity import derive
-from simeon.privacy.summation import length_of
+from simeon.privacy.rounding import length_of, on_grid, usable
+from simeon.privacy.settings import COMMITTEE_NORM
 from simeon.types import Array
 
-NORM = 2**24
+NORM = COMMITTEE_NORM
 _BITS, _OFFSET = 28, 2**27  # the range stays under √p / 11
 PROOF_LENGTH = PROJECTIONS * _BITS
 
 
 def scale_of(clip: float, dimension: int) -> float:
     """It leaves room for rounding, so an honest norm is never over the bound."""
-    return (NORM - 1 - math.sqrt(dimension) / 2) / clip
+    return (NORM - 1 - math.sqrt(dimension)) / clip
 
 
 def encode(update: Array, clip: float) -> Array:
-    if not math.isfinite(norm := length_of(update)):
-        raise RefusalError("its update is not finite")
-    scaled = update * np.float64(scale_of(max(norm, clip), len(update)))
-    numbers: Array = np.rint(scaled, out=scaled).astype(np.int32)
-    return numbers
+    """The update, shortened to the clip norm if it is longer, as integers of norm at most NORM."""
+    update = usable(update)
+    norm = length_of(update)
+    scale = scale_of(max(norm, clip), len(update))
+    return on_grid(update * np.float64(scale), norm * scale).astype(np.int32)
 
 
 @quiet_blas()

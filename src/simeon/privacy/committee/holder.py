@@ -57,6 +57,9 @@ class _Notes(BaseModel):
     """How many shares of zero each holder dealt."""
     scale: float = 0
     checked: bool = True
+    weights: list[float] = []
+    note: str | None = None
+    """These two are for the holder's own record."""
 
 
 class _Step:
@@ -212,7 +215,13 @@ class _Step:
         upper, gram = np.triu_indices(n := len(now.sites)), np.zeros((n, n))
         gram[upper] = gram.T[upper] = field.centred(self._open("bounds", message, len(upper[0])))
         now.scale = bounds.scale_of(state.head["clip"], now.dimension)
-        verdict = state.following(self._session, message.round, now.sites, gram / now.scale**2, now.dimension)
+        comparable = self._session.privacy.comparable(len(now.cohort))
+        verdict, spread = state.following(
+            self._session, message.round, now.sites, gram / now.scale**2, now.dimension, comparable
+        )
+        assert spread.weights is not None
+        now.weights = spread.weights.tolist()
+        now.note = spread.note
         return self._say("weigh", sealed=verdict.dump())
 
     def sign(self, message: Message) -> Tensors:
@@ -236,8 +245,8 @@ class _Step:
             now.context,
             "release",
         )
-        weights = dict(zip(now.sites, (verdict.weights / verdict.weights.sum()).tolist(), strict=True))
-        keep_view(store, message.round, weights, verdict.head["reasons"], now.faults)
+        weights = dict(zip(now.sites, now.weights, strict=True))
+        keep_view(store, message.round, weights, verdict.head["reasons"], now.faults, now.note)
         store.update(nest("release", release), state=store["round/verdict"], released=kept(now.context.hex()))
         forget(store)
         return release

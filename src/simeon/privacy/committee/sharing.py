@@ -30,6 +30,7 @@ class Sharing:
         self._keys, self.names, self.degree = session.keys, session.privacy.helpers, session.privacy.tolerate
         self.points = dict(zip(self.names, range(1, len(self.names) + 1), strict=True))
         self._sets = list(combinations(self.points.values(), self.degree))
+        self.seed_count = len(self._sets)
         self.quorum = max(2 * self.degree + 1, (len(self.names) + self.degree) // 2 + 1)
         """Enough to open a product, and so many that any two such sets share an honest holder."""
 

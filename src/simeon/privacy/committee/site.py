@@ -8,6 +8,7 @@ from simeon.privacy.identity import Identity
 from simeon.privacy.messages import Tensors, expect, in_order, octets
 from simeon.privacy.parties import Message, Store
 from simeon.privacy.protocol import TRAIN, Session, Train, agreed_model, forget
+from simeon.privacy.rounding import blurred, usable
 from simeon.privacy.summation import asked_clip
 
 
@@ -20,9 +21,12 @@ class CommitteeSite:
         _, context = self._session.terms(message)
         clip = asked_clip(message.fields)
         self._session.begin(store, message)
-        if (done := self._train(store, agreed_model(store, message)[0])) is None:
+        request, _ = agreed_model(store, message)
+        done = self._train(store, request)
+        if done is None:
             return None
-        store["round/numbers"], store["round/context"] = bounds.encode(done.update, clip), octets(context)
+        store["round/numbers"] = bounds.encode(blurred(usable(done.update), request.tensors), clip)
+        store["round/context"] = octets(context)
         # The clip norm is signed, or the coordinator could have all but one site round to zero.
         return self._sharing.deal(
             field.elements(store["round/numbers"]), self._identity, context, "update", clip

@@ -11,6 +11,7 @@ from safetensors.numpy import load, save
 from simeon.errors import FileError, ModelError, RefusalError
 from simeon.privacy.messages import kept, recalled
 from simeon.privacy.protocol import Session
+from simeon.privacy.spreading import Spread, spread
 from simeon.rules.base import Cohort, Weighted
 from simeon.rules.gram import Gram
 from simeon.rules.memory import Memory
@@ -21,7 +22,6 @@ from simeon.types import Array
 VERDICT = Format("committee state", 1)
 UNIT = 2**30  # a weight of one
 FIRST_CLIP = 16.0
-_SPREAD = 2.5  # the fewest sites that a sum may in effect be made of
 _TOLERANCE = 1e-6
 
 
@@ -60,12 +60,14 @@ class Verdict:
             raise ModelError(f"a holder's state cannot be read: {error}") from None
 
     def following(
-        self, session: Session, round: int, sites: list[str], gram: Array, dimension: int
-    ) -> "Verdict":
-        """Run the rule. `gram` is in the updates' own units."""
-        points, sizes = np.pad(gram, (0, 1)), np.array([session.weight(site) for site in sites])
+        self, session: Session, round: int, sites: list[str], gram: Array, dimension: int, comparable: int
+    ) -> tuple["Verdict", Spread]:
+        """Run the rule, and spread its weights over `comparable` sites. `gram` is in the updates' units."""
+        points = np.pad(gram, (0, 1))
+        sizes = np.array([session.weight(site) for site in sites])
+        cohort = Cohort(tuple(sites), dimension, lambda: Gram(points), sizes)
         memory = self.memory if self.head["rule"] == describe(session.rule) else Memory()
-        plan, memory = session.rule.plan(Cohort(tuple(sites), dimension, lambda: Gram(points), sizes), memory)
+        plan, memory = session.rule.plan(cohort, memory)
         if not isinstance(plan, Weighted) or plan.anchor or not 0 < abs(plan.coefficients).sum() <= 4:
             raise RefusalError("the rule's plan is not a weighted sum of the updates")
         head = {
@@ -76,7 +78,9 @@ class Verdict:
             "sites": sites,
             "reasons": dict(plan.reasons),
         }
-        return Verdict(head, np.rint(UNIT * _spread(plan.coefficients)).astype(np.int64), memory)
+        safe = spread(plan, cohort, np.sqrt(gram.diagonal()), comparable)
+        assert isinstance(safe.plan, Weighted)
+        return Verdict(head, np.rint(UNIT * safe.plan.coefficients).astype(np.int64), memory), safe
 
     def agrees(self, other: "Verdict") -> bool:
         """Up to the rounding by which one machine's BLAS differs from another's."""
@@ -94,14 +98,6 @@ class Verdict:
             and np.allclose(ours[name], theirs[name], _TOLERANCE, _TOLERANCE)
             for name in ours
         )
-
-
-def _spread(weights: Array) -> Array:
-    """Mixed with equal weights as far as needed, so that the sum is never nearly one site's update."""
-    equal = np.full(len(weights), weights.sum() / len(weights))
-    allowed = weights.sum() ** 2 * (1 / _SPREAD - 1 / len(weights))
-    excess = (weights - equal) @ (weights - equal)
-    return weights if excess <= allowed else equal + (weights - equal) * math.sqrt(allowed / excess)
 
 
 def _next_clip(clip: float, median: float) -> float:

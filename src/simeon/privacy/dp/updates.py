@@ -12,8 +12,8 @@ from simeon.privacy.dp.accounting import Event, calibrate
 from simeon.privacy.dp.randomness import secret_random
 from simeon.privacy.parties import Store
 from simeon.privacy.protocol import Session, Weights
+from simeon.privacy.rounding import length_of
 from simeon.privacy.settings import Noise
-from simeon.privacy.summation import length_of
 from simeon.types import Array, Model
 
 

@@ -11,14 +11,15 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from pydantic import TypeAdapter, ValidationError
 
 from simeon.aggregator import Aggregator, Result
-from simeon.errors import ModelError, QuorumError, RefusalError
+from simeon.errors import ModelError, RefusalError
 from simeon.limits import MAX_HEADER_BYTES, MAX_VALUES
 from simeon.models.layout import Layout
 from simeon.models.screening import Unusable
-from simeon.privacy.compression import Compressor
+from simeon.privacy.enclave.aggregation import aggregate_hidden
+from simeon.privacy.enclave.payload import Payload
 from simeon.privacy.enclave.platform import Platform
 from simeon.privacy.enclave.snp import REPORT_BYTES, AttestationError, Evidence, Policy, Tcb, verify
-from simeon.privacy.identity import SEAL_BYTES, SIGNATURE, Identity, seal, unseal
+from simeon.privacy.identity import SIGNATURE, Identity, seal, unseal
 from simeon.privacy.messages import (
     Post,
     Shapes,
@@ -42,13 +43,11 @@ from simeon.privacy.protocol import (
     asked_count,
     concluded,
     forget,
-    keep_view,
     proposal,
     with_model,
 )
-from simeon.privacy.settings import ENCLAVE, WHOLE
-from simeon.rules.names import describe
-from simeon.storage import nest, unnest
+from simeon.privacy.rounding import blurred, usable
+from simeon.privacy.settings import ENCLAVE
 from simeon.types import Array
 
 __all__ = ["AttestationError", "Enclave", "Evidence", "Platform", "Policy", "Tcb", "verify"]
@@ -67,29 +66,10 @@ def _report_data(key: Array, nonces: Array, context: bytes) -> bytes:
     return hashlib.sha512(b"simeon enclave" + key.tobytes() + digest({"nonces": nonces}) + context).digest()
 
 
-class _Payload:
-    """An update as the bytes that are sealed."""
-
-    def __init__(self, dimension: int, bits: int, round: int) -> None:
-        self._compressor = None if bits == WHOLE else Compressor(dimension, bits, round)
-        size = self._compressor.shapes["packed"][1] + 8 if self._compressor else 4 * dimension
-        self.shapes: Shapes = {"box": (np.uint8, size + SEAL_BYTES)}
-
-    def write(self, update: Array, site: str) -> bytes:
-        parts = (
-            self._compressor.compress(update, site).values() if self._compressor else [update.astype("<f4")]
-        )
-        return b"".join(part.tobytes() for part in parts)
-
-    def read(self, content: bytes) -> Array:
-        if self._compressor is None:
-            return np.frombuffer(content, "<f4")
-        return self._compressor.expand(
-            {"packed": octets(content[:-8]), "step": np.frombuffer(content[-8:], "<f8")[0]}
-        )
-
-
 class Enclave(Protocol):
+    site_steps = ("nonce", TRAIN)
+    helper_steps = ("attest", "aggregate")
+
     def site(self, identity: Identity | None, train: Train) -> Party:
         session, platform = self.session, self.session.platform or Platform()
         assert identity is not None
@@ -111,9 +91,10 @@ class Enclave(Protocol):
             platform.verify(evidence, _report_data(sent["key"], sent["nonces"], context))
             if (done := train(store, trained)) is None:
                 return None
-            payload = _Payload(len(done.update), session.privacy.bits, message.round)
+            payload = Payload(len(done.update), session.privacy.bits, message.round)
             key = X25519PublicKey.from_public_bytes(sent["key"].tobytes())
-            box = seal(payload.write(done.update, identity.name), key, context, identity.name)
+            update = blurred(usable(done.update), trained.tensors)
+            box = seal(payload.write(update), key, context, identity.name)
             return identity.signed({"box": box}, context, "sealed")  # sealing does not say who sealed
 
         return in_order({"nonce": nonce, TRAIN: upload})
@@ -140,7 +121,7 @@ class Enclave(Protocol):
                 raise RefusalError("the enclave no longer has this round's key")
             largest = max((array.size for array in message.tensors.values()), default=0)
             dimension = asked_count(message, "dimension", min(4 * largest, MAX_VALUES))
-            payload = _Payload(dimension, session.privacy.bits, message.round)
+            payload = Payload(dimension, session.privacy.bits, message.round)
             context = bytes.fromhex(text)
             updates = dict[str, Any]()
             for site, sent in unbundle(message.tensors, cohort).items():
@@ -149,29 +130,11 @@ class Enclave(Protocol):
                     updates[site] = payload.read(unseal(sent["box"], key, context, site))
                 except ModelError as error:
                     updates[site] = Unusable(str(error))
-            result = self._aggregate(store, updates, session.privacy.quorum(len(cohort)), message.round)
+            result = aggregate_hidden(session, store, updates, len(cohort), message.round)
             forget(store)
             return {"update": result.value, "faults": kept(result.rejected)}
 
         return in_order({"attest": attest, "aggregate": aggregate})
-
-    def _aggregate(self, store: Store, updates: dict[str, Any], least: int, round: int) -> Result:
-        rule, header = self.session.rule, recalled(store, "aggregator")
-        same = header and header["rule"] == describe(rule)
-        aggregator = Aggregator.restore(header, unnest("memory", store), rule) if same else Aggregator(rule)
-        aggregator.sizes = self.session.sizes
-        try:
-            result = aggregator.aggregate(updates)
-        except QuorumError as error:
-            raise RefusalError(str(error)) from None
-        if len(updates) - len(result.rejected) < least:
-            raise RefusalError(
-                f"an aggregate needs {least} sites, and has {len(updates) - len(result.rejected)}"
-            )
-        header, arrays = aggregator.snapshot()
-        store.update(nest("memory", arrays), aggregator=kept(header))
-        keep_view(store, round, result.weights, result.reasons, result.rejected)
-        return result
 
     def collect(
         self, post: Post, cohort: Sequence[str], model: Weights, aggregator: Aggregator, store: Store
@@ -191,7 +154,7 @@ class Enclave(Protocol):
         fresh = ask("nonce", cohort, quorum, {"nonce": (np.uint8, 32)}, terms, {})
         nonces = {"nonces": np.array([fresh.get(site, blank)["nonce"] for site in cohort])}
         evidence = ask("attest", [ENCLAVE], 1, _EVIDENCE, terms, nonces)[ENCLAVE]
-        shapes = {**_Payload(dimension, privacy.bits, post.round).shapes, **SIGNATURE}
+        shapes = {**Payload(dimension, privacy.bits, post.round).shapes, **SIGNATURE}
         sealed = ask(TRAIN, fresh, quorum, shapes, {}, with_model(model, {**evidence, **nonces}))
         shapes = {"update": (np.float32, dimension), "faults": (np.uint8, range(MAX_HEADER_BYTES))}
         boxes = bundle(sealed, cohort)

@@ -13,11 +13,13 @@ from simeon.privacy.masked.coordinator import Unmasking
 from simeon.privacy.masked.site import MaskedSite
 from simeon.privacy.messages import Post
 from simeon.privacy.parties import Party, Store
-from simeon.privacy.protocol import Protocol, Train, Weights, concluded
+from simeon.privacy.protocol import TRAIN, Protocol, Train, Weights, concluded
 from simeon.privacy.summation import Summation, first_clip
 
 
 class Masked(Protocol):
+    site_steps = ("keys", "shares", TRAIN, "confirm", "unmask")
+
     def estimate(self, dimension: int) -> list[str]:
         Summation(self.session, dimension, self.session.cohort, first_clip(self.session), 1)
         return []

@@ -1,0 +1,75 @@
+"""What the enclave does with the updates, once it has opened them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from simeon.aggregator import Aggregator, Result
+from simeon.errors import QuorumError, RefusalError
+from simeon.privacy.messages import kept, recalled
+from simeon.privacy.parties import Store
+from simeon.privacy.protocol import Session, keep_view
+from simeon.privacy.rounding import length_of
+from simeon.privacy.spreading import Spread, spread
+from simeon.rules.base import Cohort, Plan, Rule
+from simeon.rules.memory import Memory
+from simeon.rules.names import describe
+from simeon.storage import nest, unnest
+
+
+class _Spreading(Rule):
+    """The session's rule for one round, with a plan that isolates no site."""
+
+    def __init__(self, session: Session, updates: Mapping[Any, Any], cohort_size: int) -> None:
+        self._rule = session.rule
+        self._updates = updates
+        self._quorum = max(session.rule.quorum, session.privacy.quorum(cohort_size))
+        self._comparable = session.privacy.comparable(cohort_size)
+        self.outcome: Spread | None = None
+
+    @property
+    def quorum(self) -> int:
+        return self._rule.quorum
+
+    @property
+    def anchored(self) -> bool:
+        return self._rule.anchored
+
+    def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
+        # Asking for the Gram matrix also has unsound updates left out, before they are counted or measured.
+        if len(cohort.gram) - self.anchored < self._quorum:
+            raise RefusalError(f"an aggregate needs {self._quorum} sites, and has {len(cohort)}")
+        plan, memory = self._rule.plan(cohort, memory)
+        # Not from that matrix: it is taken about a centre that colluders could move far from the others.
+        lengths = np.array([length_of(self._updates[site]) for site in cohort.ids])
+        self.outcome = spread(plan, cohort, lengths, self._comparable)
+        return self.outcome.plan, memory
+
+
+def aggregate_hidden(
+    session: Session, store: Store, updates: Mapping[str, Any], cohort_size: int, round: int
+) -> Result:
+    """Run the rule with its memory from `store`, and keep there what the enclave alone saw."""
+    rule = session.rule
+    header = recalled(store, "aggregator")
+    if header and header["rule"] == describe(rule):
+        aggregator = Aggregator.restore(header, unnest("memory", store), rule)
+    else:
+        aggregator = Aggregator(rule)
+    aggregator.sizes = session.sizes
+    spreading = _Spreading(session, updates, cohort_size)
+    aggregator.rule = spreading
+    try:
+        result = aggregator.aggregate(updates)
+    except QuorumError:
+        least = max(rule.quorum, session.privacy.quorum(cohort_size))
+        raise RefusalError(f"an aggregate needs {least} sites, and has fewer") from None
+    aggregator.rule = rule
+    header, arrays = aggregator.snapshot()
+    store.update(nest("memory", arrays), aggregator=kept(header))
+    assert spreading.outcome is not None
+    shares = spreading.outcome.weights
+    weights = None if shares is None else dict(zip(result.weights or {}, shares.tolist(), strict=True))
+    keep_view(store, round, weights, result.reasons, result.rejected, spreading.outcome.note)
+    return result

@@ -1,0 +1,92 @@
+"""Round updates so that a sum of them shows nothing but the sum.
+
+Draws that the coordinator knew would let it pick one site's values out of a sum, so all here are secret.
+"""
+
+import logging
+import math
+import secrets
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+
+from simeon.extras import require
+from simeon.limits import MAX_MAGNITUDE
+from simeon.models.layout import Layout
+from simeon.types import Array
+
+SEED_BYTES = 32
+_FEW_STEPS = 2**12  # of a dtype's rounding in a tensor's largest change: with more, no sum can be taken apart
+_FINE = 8  # grid steps in a typical value, from which the nearest step is within a sixteenth of the update
+_LONGEST = MAX_MAGNITUDE / 16  # so that no value passes the limit, even with the noise of compression
+_log = logging.getLogger(__name__)
+
+
+def length_of(update: Array) -> float:
+    """The L2 norm, summed in float64."""
+    return math.sqrt(np.einsum("i,i", update, update, dtype=np.float64))
+
+
+def usable(update: Array) -> Array:
+    """The update, or zeros if it is not finite or is too long to aggregate.
+
+    The coordinator's model can decide at which sites that happens, so a refusal would tell of their data.
+    """
+    if length_of(update) <= _LONGEST:
+        return update
+    _log.warning("an update is not finite, or is far too long: zeros are sent in its place")
+    return np.zeros_like(update)
+
+
+def draws(count: int, seed: bytes | None = None) -> Array:
+    """Uniform float32 values in [0, 1), from AES under that seed or else a fresh secret one."""
+    stream = require("simeon.privacy.identity", "privacy").Stream(seed or secrets.token_bytes(SEED_BYTES))
+    words = stream.fill(np.empty(count, "<u4"))
+    words >>= 8
+    uniform: Array = words.view("<i4").astype(np.float32)
+    uniform *= 2.0**-24
+    return uniform
+
+
+def rounded(values: Array, chances: Array | None = None) -> Array:
+    """Up or down at random, so that the expected result is the value itself."""
+    floor = np.floor(values)
+    result: Array = floor + ((draws(len(values)) if chances is None else chances) < values - floor)
+    return result
+
+
+def on_grid(values: Array, norm: float) -> Array:
+    """Whole numbers for values of that L2 norm. It may overwrite them.
+
+    The coordinator can coarsen the grid until all but the longest update lie within half a step of zero.
+    Rounding to the nearest would then leave that one alone in the sum.
+    """
+    if norm < _FINE * math.sqrt(len(values)):
+        return rounded(values)
+    nearest: Array = np.rint(values, out=values)
+    return nearest
+
+
+def blurred(update: Array, model: Mapping[str, Array]) -> Array:
+    """The update, with each changed value moved at random within the rounding of the model's own dtype.
+
+    In half precision, or with tiny steps, an update takes only a few multiples of that rounding. A sum
+    of such updates under unequal weights is a lattice, from which each can be read back.
+    """
+    layout = Layout.of(model)
+    parts = layout.split(update)
+    coarse = False
+    for index, (name, change) in enumerate(zip(layout.names, layout.split(update), strict=False)):
+        base = model[str(name)]
+        limits = ml_dtypes.finfo(base.dtype)  # type: ignore[no-untyped-call]
+        precision = float(limits.eps)
+        longest = max(float(change.max(initial=0)), -float(change.min(initial=0)))
+        if 0 < longest < _FEW_STEPS * precision * (float(abs(base).max(initial=0)) + longest):
+            larger = np.maximum(abs(base), abs(base + change))
+            steps = np.ldexp(precision, np.frexp(larger)[1] - 1)
+            steps = np.maximum(steps, float(limits.smallest_subnormal))
+            noise = (draws(change.size).reshape(change.shape) - 0.5) * steps
+            parts[index] = change + noise * (change != 0)
+            coarse = True
+    return np.concatenate([part.ravel() for part in parts], dtype=update.dtype) if coarse else update

@@ -1,0 +1,352 @@
+"""No release isolates a site: not by its weights, its rounding, or the lattice of its values."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+from stage import Stage
+from support import EVERY_RULE, federation
+
+import simeon
+from simeon.privacy import Noise, Privacy, rehearse
+from simeon.privacy.compression import Compressor, Rotation
+from simeon.privacy.messages import recalled
+from simeon.privacy.protocol import Contribution, Session
+from simeon.privacy.spreading import spread
+from simeon.privacy.summation import Summation
+from simeon.rules.averages import Mean
+from simeon.rules.base import Cohort, Ranked, Weighted
+
+WEIGHING = ["committee", "enclave"]
+
+
+def view_of(stage):
+    return recalled(stage.stores[stage.protocol.session.privacy.helpers[0]], "view")
+
+
+@pytest.mark.parametrize("mode", WEIGHING)
+@pytest.mark.parametrize(
+    ("sites", "colluders", "honest", "quorum"),
+    [(3, 0, 2, 3), (4, 1, 2, 3), (6, 1, 2, 4), (7, 2, 3, 5), (9, 2, 3, 5), (10, 3, 3, 6), (20, 6, 3, 11)],
+)
+def test_the_defaults_and_their_statement(mode, sites, colluders, honest, quorum):
+    privacy = Privacy(mode=mode)
+    assert (privacy.colluding(sites), privacy.quorum(sites)) == (colluders, quorum)
+    said = " ".join(rehearse(federation(0, n=sites, d=5), mode=mode).statement)
+    assert f"at least {honest} honest updates" in said
+    assert (f"at most {colluders} site" if colluders else "While no site") in said
+
+
+@pytest.mark.parametrize(("sites", "honest"), [(3, 2), (4, 2), (5, 3), (7, 4), (9, 5), (20, 10)])
+def test_masked_states_how_many_honest_updates_its_least_sum_has(sites, honest):
+    updates = np.eye(sites)
+    colluders = Privacy(mode="masked").colluding(sites)
+    done = rehearse(updates, mode="masked", silent=dict.fromkeys(range(honest + colluders, sites), "train"))
+    assert np.count_nonzero(done.value) == honest + colluders
+    assert f"at least {honest} honest updates" in " ".join(done.statement)
+    with pytest.raises(simeon.QuorumError):
+        rehearse(updates, mode="masked", silent=dict.fromkeys(range(honest + colluders - 1, sites), "train"))
+
+
+@pytest.mark.parametrize("mode", ["masked", *WEIGHING])
+def test_too_many_colluders_for_the_cohort_are_refused(mode):
+    with pytest.raises(simeon.SettingError, match="fewer colluders"):
+        rehearse(np.eye(4), mode=mode, colluders=3)
+
+
+def test_any_weights_are_spread_so_that_no_choice_of_colluders_isolates_a_site(random):
+    for _ in range(300):
+        sites = random.integers(3, 9)
+        colluders = random.integers(sites - 1)
+        honest = random.integers(2, sites - colluders + 1)
+        updates = random.normal(size=(sites, 4)) * 10 ** random.uniform(-3, 3, (sites, 1))
+        lengths = np.linalg.norm(updates, axis=1)
+        weights = 10 ** random.uniform(-12, 0, sites) * (random.random(sites) < 0.7) + np.eye(sites)[0] / 9
+        safe = spread(Weighted(weights), Cohort.of(updates), lengths, colluders + honest)
+        for rest in map(list, itertools.combinations(range(sites), sites - colluders)):
+            for values, ratio in ((safe.weights, 2), (safe.plan.coefficients * lengths, 4)):
+                assert values.max() <= 1.000001 * ratio * np.sort(values[rest])[-honest]
+
+
+def test_spreading_lets_in_only_as_many_of_the_left_out_as_it_must():
+    updates = np.array([[0.0], [0.1], [-0.1], [0.2], [9.0], [5.0], [7.0]]) + 100
+    safe = spread(Weighted(np.array([1, 1, 1, 1, 0, 0, 0]) / 4), Cohort.of(updates), np.ones(7), 5)
+    assert_allclose(safe.weights * 9, [2, 2, 2, 2, 0, 1, 0])
+
+
+class Adversary:
+    """A coordinator and its colluders, who search for a release with as few honest updates as can be.
+
+    They may send anything, and choose which honest sites are heard.
+    """
+
+    def __init__(self, mode, rule, sites, random):
+        self._mode = mode
+        self._rule = rule
+        self._random = random
+        self._colluders = (sites - 1) // 3
+        self._needed = 3 if sites >= 7 else 2
+        count = sites - self._colluders
+        self._honest = (0.5 + random.normal(size=(count, 60))) * np.geomspace(0.1, 1.5, count)[:, None]
+        self._own = random.normal(size=(self._colluders, 60))
+
+    def search(self, trials):
+        """Try at random, and then near the best so far. It returns the worst of each ratio."""
+        tried = []
+        for trial in range(trials):
+            if trial < trials / 2:
+                heard = self._random.permutation(len(self._honest))
+                heard = heard[: self._random.integers(self._needed - 1, len(heard) + 1)]
+                logarithms = self._random.uniform(-3, 1, 2)
+            else:
+                _, heard, logarithms = max(tried, key=lambda trial: trial[0][0])
+                heard = heard[: len(heard) - (self._random.random() < 0.3)]
+                logarithms = logarithms + self._random.normal(size=2) / 2
+            tried.append((self._ratios(heard, *10**logarithms), heard, logarithms))
+        return np.max([ratios for ratios, *_ in tried], axis=0)
+
+    def _ratios(self, heard, along, aside):
+        """The largest honest weight over the k-th; and the same of their parts, read from the release."""
+        sent = along * self._honest[heard[0]] + aside * self._own
+        stage = Stage(np.vstack([self._honest, sent]), self._mode, self._rule)
+        stage.silence(**{f"s{i}": "train" for i in range(len(self._honest)) if i not in heard})
+        try:
+            released = stage.run().value["w"]
+        except simeon.QuorumError:
+            return 0, 0
+        weights = np.sort([view_of(stage)["weights"].get(f"s{i}", 0) for i in range(len(self._honest))])
+        found = np.linalg.lstsq(np.vstack([self._honest, self._own]).T, released, rcond=None)[0]
+        found, theirs = np.split(found, [len(self._honest)])
+        found[heard[0]] -= theirs.sum() * along / aside
+        added = np.sort(found * np.linalg.norm(self._honest, axis=1))
+        return weights[-1] / max(weights[-self._needed], 1e-30), added[-1] / max(added[-self._needed], 1e-30)
+
+
+@pytest.mark.parametrize(
+    ("mode", "rule", "sites"),
+    [
+        ("committee", "simeon", 5),
+        ("committee", "simeon", 10),
+        ("committee", "simeon-paper", 7),
+        ("enclave", "simeon", 4),
+        ("enclave", "simeon", 20),
+        ("enclave", "krum", 7),
+        ("enclave", "geometric-median", 13),
+        ("enclave", "centered-clipping", 7),
+    ],
+)
+def test_a_searching_adversary_isolates_no_site_though_it_would_without_spreading(
+    mode, rule, sites, monkeypatch
+):
+    def search():
+        return Adversary(mode, rule, sites, np.random.default_rng(sites)).search(
+            12 if mode == "committee" else 30
+        )
+
+    weights, lengths = search()
+    assert 1 <= weights <= 2.0001
+    assert 1 <= lengths <= 4.1
+    monkeypatch.setattr(Privacy, "comparable", lambda *_: 1)
+    assert search().max() > 10
+
+
+@pytest.mark.parametrize("mode", WEIGHING)
+def test_six_colluders_cannot_outvote_the_five_that_are_left(mode, random):
+    updates = random.normal(size=(20, 2000)) * np.array([1] * 16 + [30] * 4)[:, None]
+    updates[:6] = np.eye(2000)[:6] * 7
+    done = rehearse(updates, mode=mode, silent=dict.fromkeys(range(6, 15), "train"))
+    weights = np.sort([done.hidden_weights[site] for site in range(15, 20)])
+    assert weights[-3] >= weights[-1] / 2.0001
+    assert np.corrcoef(done.value[6:], updates[15:, 6:])[0, 1:].max() < 0.95
+    assert "isolates no site" in done.note
+
+
+@pytest.mark.parametrize("mode", WEIGHING)
+@pytest.mark.parametrize("attack", [-3, 0, 10])
+def test_an_ordinary_round_with_a_tenth_absent_and_six_attackers_is_the_rules_own(mode, attack):
+    updates = federation(1, n=20)
+    updates[:6] *= attack
+    done = rehearse(updates, mode=mode, clip=400.0, silent={18: "train", 19: "train"})
+    assert_allclose(done.value, simeon.aggregate(updates[:18]).value, atol=1e-3)
+    assert "isolates" not in (done.note or "")
+
+
+@pytest.mark.parametrize("mode", WEIGHING)
+def test_a_site_declared_thirty_times_larger_has_the_stated_share_at_most(mode):
+    done = rehearse(np.eye(20), mode=mode, rule="mean", sizes=dict.fromkeys(range(20), 1) | {3: 30})
+    assert_allclose(done.value * 21, [1, 1, 1, 2] + [1] * 16, atol=1e-4)
+    assert "one site can be 67% of the honest squared weights" in " ".join(done.statement)
+
+
+@pytest.mark.parametrize("rule", EVERY_RULE)
+def test_under_every_rule_each_value_of_an_enclaves_release_rests_on_enough_sites(rule):
+    """A value that depends on five sites, of which two may collude, moves when any of the five does."""
+    updates = federation(2, n=7, d=40)
+    released = rehearse(updates, mode="enclave", rule=rule, f=1).value
+    moved = [
+        rehearse(updates + 1e-3 * np.eye(7)[site, :, None], mode="enclave", rule=rule, f=1).value - released
+        for site in range(7)
+    ]
+    assert np.median((abs(np.array(moved)) > 5e-5).sum(0)) >= 5
+
+
+def test_a_ranking_rule_that_has_too_few_sites_to_draw_on_releases_nothing():
+    plan = Ranked(keep=2, mixing=np.eye(7)[:4])
+    with pytest.raises(simeon.SimeonError, match="fewer than 5 sites"):
+        spread(plan, Cohort.of(np.eye(7)), np.ones(7), 5)
+
+
+def test_rounding_draws_are_fresh_and_secret(random):
+    update = random.normal(size=4000).astype(np.float32)
+    summation = Summation(Session(Privacy(mode="masked", bits=6), Mean(), 20), 4000, 20, 100.0, 1)
+    words = [summation.encode(Contribution(update), "a") for _ in range(2)]
+    packed = [Compressor(4000, 4, 1).compress(update)["packed"] for _ in range(2)]
+    assert (words[0] != words[1]).mean() > 0.1
+    assert (packed[0] != packed[1]).mean() > 0.1
+
+
+@pytest.mark.parametrize(("mode", "clip"), [("masked", 2.0**28), ("committee", 2.0**24)])
+def test_a_coarse_grid_does_not_round_all_but_the_longest_update_to_zero(mode, clip):
+    """A step of the grid is about 1, and each site has a stretch of its own."""
+    updates = np.repeat(np.diag([0.9, 0.3, 0.3, 0.3, 0.3]), 4000, axis=1)
+    updates[:, ::4000] = 50  # or the committee could not tell its sum from its dither
+    done = rehearse(updates, mode=mode, rule="mean", clip=clip)
+    assert_allclose(done.value.reshape(5, -1)[:, 1:].mean(1) * 5, [0.9, 0.3, 0.3, 0.3, 0.3], atol=0.1)
+
+
+def test_compression_leaves_uniform_noise_and_no_lattice(random):
+    update = random.normal(size=2**14).astype(np.float32)
+    compressor, rotation = Compressor(len(update), 4, 1), Rotation(len(update), 1)
+    sent = compressor.compress(update)
+    steps = rotation.forward(compressor.expand(sent)) / sent["step"]
+    errors = steps - rotation.forward(update) / sent["step"]
+    assert stats.kstest(errors + 0.5, "uniform").pvalue > 1e-9
+    assert stats.kstest(steps % 1, "uniform").pvalue > 1e-9
+
+
+def crowded(values):
+    """The share of the values that have another within a millionth of the range."""
+    gaps = np.diff(np.sort(values.astype(float)))
+    return (gaps < 1e-6 * np.ptp(values.astype(float))).mean()
+
+
+def test_a_compressed_enclaves_release_is_no_lattice(random):
+    done = rehearse(random.normal(size=(3, 2**13)), mode="enclave", bits=4)
+    assert crowded(Rotation(2**13, 1).forward(done.value)) < 0.1
+
+
+@pytest.mark.parametrize("mode", WEIGHING)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_updates_of_a_few_steps_of_the_models_dtype_make_no_lattice(mode, dtype, random, monkeypatch):
+    released = []
+    monkeypatch.setattr(f"simeon.privacy.{mode}.concluded", lambda _, update, *rest: released.append(update))
+    step = float(ml_dtypes.finfo(dtype).eps)
+    updates = (random.choice([-3, -2, -1, 1, 2, 3], (3, 4000)) * step).astype(np.float32)
+    stage = Stage(updates, mode, "simeon", **({"clip": 300 * step} if mode == "committee" else {}))
+    stage.model = {"w": np.full(4000, 1.5, dtype)}
+    stage.run()
+    assert crowded(released[0]) < 0.1
+
+
+@pytest.mark.parametrize("mode", ["masked", "committee", "homomorphic", "enclave"])
+def test_a_frozen_tensor_a_mask_and_integers_stay_as_the_base_has_them(mode, random):
+    base = {
+        "w": np.zeros(50, np.float32),
+        "frozen": random.normal(size=50).astype(np.float32) * 1e-4,
+        "mask": np.array([0, -np.inf], np.float32),
+        "count": np.array([7]),
+    }
+    sent = [
+        base | {"w": update, "count": np.array([99 + i])} for i, update in enumerate(federation(0, 5, 50))
+    ]
+    value = rehearse(sent, base=base, mode=mode).value
+    assert value["w"].any()
+    for name in ("frozen", "mask", "count"):
+        assert_array_equal(value[name], base[name])
+
+
+@pytest.mark.parametrize("level", ["local", "central", "distributed"])
+@pytest.mark.parametrize("with_base", [True, False])
+def test_under_noise_neither_integers_nor_a_sites_nan_show(level, with_base):
+    base = {"w": np.zeros(3), "count": np.array([7])} if with_base else None
+    sent = [{"w": np.full(3, value), "count": np.array([99])} for value in (1.0, 2.0, 3.0, np.nan)]
+    mode = "masked" if level == "distributed" else "clear"
+    done = rehearse(sent, base=base, mode=mode, rule="mean", dp=Noise(level=level, epsilon=2.0))
+    assert (done.value["count"], done.rejected) == (7 if with_base else 0, {})
+
+
+@pytest.mark.parametrize("mode", ["masked", "committee", "homomorphic", "enclave"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e15, 1e30])
+def test_a_site_whose_update_is_unusable_answers_as_any_other(mode, value):
+    updates = np.ones((5, 10), np.float32)
+    updates[0, 0] = value
+    result = Stage(updates, mode).run()
+    assert not result.rejected
+    assert_allclose(result.value["w"], 0.8, atol=1e-3)
+
+
+def test_the_key_holder_decrypts_no_more_than_one_upload_holds():
+    stage = Stage(federation(0, n=7), "homomorphic")
+
+    def side_by_side(message):
+        if message.kind == "decrypt":
+            uploads = list(stage.answered("train").values())
+            message.fields["count"] = 7
+            for name in ("ciphertexts", "lengths"):
+                message.tensors[name] = np.concatenate([upload[name] for upload in uploads])
+        return message
+
+    stage.down = side_by_side
+    with pytest.raises(simeon.QuorumError, match="forged"):
+        stage.run()
+    assert not stage.answered("decrypt")
+
+
+def test_three_sites_leave_their_attacker_out():
+    updates = federation(0, n=3) * np.array([[-3], [1], [1]])
+    done = rehearse(updates, clip=1000.0)
+    assert_allclose(done.value, simeon.aggregate(updates).value, atol=1e-3)
+    assert done.hidden_weights[0] < 0.01
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"rule": "mean", "last": 9}, "1 of the updates were longer than 4"),
+        ({"rule": "mean", "last": 9, "clip": 10}, "1 of the updates were shortened, to as little as 0.44"),
+        ({"rule": "mean", "last": 9, "mode": "enclave"}, "1 of the updates were shortened"),
+        ({"clip": 1e-3}, "4 of the updates were longer than 0.001"),
+        ({"clip": 1e-3, "mode": "masked"}, "4 of the updates were longer than 0.001"),
+        ({"clip": 1e-3, "mode": "clear"}, "4 of the updates were longer than 0.001"),
+        ({"clip": 1e12}, "rounding adds noise"),
+        ({"clip": 1e12, "mode": "masked"}, "rounding adds noise"),
+        ({"clip": 1e12, "mode": "homomorphic"}, "rounding adds noise"),
+        ({"rule": "median", "mode": "enclave"}, "the mean of the 3 values nearest"),
+        ({"rule": "mean"}, None),
+    ],
+)
+def test_a_rehearsal_says_what_it_changed(options, said):
+    options = dict(options)
+    note = rehearse([[1.0], [1.0], [1.0], [float(options.pop("last", 1))]], **options).note
+    assert said in note if said else note is None
+
+
+@pytest.mark.parametrize(
+    ("silent", "reason"),
+    [({0: "trian"}, "did you mean 'train'"), ({"holder1": "sign"}, "'holder-1'"), ({0: "sign"}, "step of 0")],
+)
+def test_a_misspelt_silence_is_refused(silent, reason):
+    with pytest.raises(simeon.SettingError, match=reason):
+        rehearse(np.eye(5), silent=silent)
+
+
+@pytest.mark.parametrize("mode", ["clear", "masked", "committee", "homomorphic", "enclave"])
+def test_the_steps_that_can_be_silenced_are_those_of_a_round(mode):
+    stage = Stage(np.eye(4), mode)
+    stage.run()
+    for party in stage.parties:
+        steps = stage.protocol.site_steps if party in stage.updates else stage.protocol.helper_steps
+        assert tuple(message.kind for message, _ in stage.log if message.recipient == party) == steps
