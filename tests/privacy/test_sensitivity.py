@@ -68,8 +68,9 @@ NETWORKS = {
     "ghost": lambda: nn.Sequential(nn.Flatten(), *layers()),
     "ghost, one hidden layer": lambda: nn.Sequential(nn.Flatten(), *layers()[:2], nn.Linear(32, CLASSES)),
     "ghost in float64": lambda: nn.Sequential(nn.Flatten(), *layers()).double(),
-    "formed": lambda: nn.Sequential(*layers()),
-    "formed in bfloat16": lambda: nn.Sequential(*layers()).bfloat16(),
+    "ghost, of vectors": lambda: nn.Sequential(*layers()),
+    "formed": lambda: nn.Sequential(nn.Identity(), *layers()),
+    "formed in bfloat16": lambda: nn.Sequential(nn.Identity(), *layers()).bfloat16(),
     "convolution": lambda: nn.Sequential(
         nn.Unflatten(1, (1, 6, 6)),
         nn.Conv2d(1, 4, 3),

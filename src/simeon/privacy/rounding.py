@@ -68,6 +68,7 @@ def on_grid(values: Array, norm: float) -> Array:
     return nearest
 
 
+@np.errstate(all="ignore")  # an update that is not finite stays so
 def blurred(update: Array, model: Mapping[str, Array]) -> Array:
     """The update, with each changed value moved at random within the rounding of the model's own dtype.
 

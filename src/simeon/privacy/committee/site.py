@@ -8,7 +8,7 @@ from simeon.privacy.identity import Identity
 from simeon.privacy.messages import Tensors, expect, in_order, octets
 from simeon.privacy.parties import Message, Store
 from simeon.privacy.protocol import TRAIN, Session, Train, agreed_model, forget
-from simeon.privacy.rounding import blurred, usable
+from simeon.privacy.rounding import blurred
 from simeon.privacy.summation import asked_clip
 
 
@@ -25,7 +25,7 @@ class CommitteeSite:
         done = self._train(store, request)
         if done is None:
             return None
-        store["round/numbers"] = bounds.encode(blurred(usable(done.update), request.tensors), clip)
+        store["round/numbers"] = bounds.encode(blurred(done.update, request.tensors), clip)
         store["round/context"] = octets(context)
         # The clip norm is signed, or the coordinator could have all but one site round to zero.
         return self._sharing.deal(

@@ -21,6 +21,7 @@ _GRADIENT_VALUES = 1 << 21  # held at once, where each record's gradient is form
 _MOST_ROWS = 4096  # in a group
 _TILE = 16  # rows that a matrix kernel takes together
 _MARGIN = 1 + 1e-5  # on a norm, for the rounding of the sum
+_ROW_BY_ROW = nn.Linear, nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.Dropout
 _log = logging.getLogger(__name__)
 
 
@@ -40,13 +41,19 @@ class Clipper:
                 vars(module)["inplace"] = False
         self._ghost = _is_perceptron(network)
         self._vectorised = True
-        self._rows = self._group_size(batch_size)
+        self._batch_size = batch_size
 
-    def _group_size(self, batch_size: float) -> int:
+    def _by_norms(self, inputs: Tensor) -> bool:
+        """A linear layer that is given more than one vector a record meets that record several times."""
+        return self._ghost and (inputs.ndim == 2 or type(next(self._network.children())) is nn.Flatten)
+
+    def _group_size(self, by_norms: bool) -> int:
         """Nineteen batches in twenty fit in one group, if memory allows."""
-        rows = _TILE * math.ceil((batch_size + 1.65 * math.sqrt(batch_size)) / _TILE)
-        if self._ghost:
+        rows = _TILE * math.ceil((self._batch_size + 1.65 * math.sqrt(self._batch_size)) / _TILE)
+        if by_norms:
             return min(rows, _MOST_ROWS)
+        if not self._vectorised:
+            return 1
         most = max(1, _GRADIENT_VALUES // sum(p.numel() for p in self.parameters))
         return min(rows, most, _MOST_ROWS)
 
@@ -56,7 +63,7 @@ class Clipper:
         Give it made-up records, so that neither the choice nor an error depends on real ones.
         """
         self._one_gradient(inputs[0], labels[0])
-        if self._ghost:
+        if self._by_norms(inputs):
             return
         try:
             self._all_gradients(inputs[:2], labels[:2])
@@ -65,8 +72,9 @@ class Clipper:
 
     def add(self, inputs: Tensor, labels: Tensor, totals: list[Tensor]) -> None:
         """Add the records' clipped gradients to `totals`, which has a tensor for each of `parameters`."""
-        rows = self._rows if self._vectorised else 1
-        add_group = self._add_by_norms if self._ghost else self._add_one_by_one
+        by_norms = self._by_norms(inputs)
+        rows = self._group_size(by_norms)
+        add_group = self._add_by_norms if by_norms else self._add_one_by_one
         for start in range(0, len(labels), rows):
             group = slice(start, start + rows)
             real = torch.arange(rows, device=inputs.device) < len(labels[group])
@@ -177,13 +185,15 @@ def _lengths(rows: Tensor) -> Tensor:
     return lengths
 
 
+def _flattens_records(layer: nn.Module) -> bool:
+    return type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
+
+
 def _is_perceptron(network: nn.Module) -> bool:
     """Ghost clipping is right only where each weight meets each record once."""
     if type(network) is not nn.Sequential or len(network) != len(list(network.children())):
         return False
-    first, *rest = network
-    flat = type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1)
-    simple = all(type(layer) in (nn.Linear, nn.ReLU, nn.Tanh, nn.Dropout) for layer in rest)
+    simple = all(type(layer) in _ROW_BY_ROW or _flattens_records(layer) for layer in network)
     names = [name for layer in network for name, _ in layer.named_parameters()]
     unshared = len(names) == len(list(network.parameters()))
-    return flat and simple and unshared and set(names) <= {"weight", "bias"}
+    return simple and unshared and set(names) <= {"weight", "bias"}

@@ -93,7 +93,7 @@ class Enclave(Protocol):
                 return None
             payload = Payload(len(done.update), session.privacy.bits, message.round)
             key = X25519PublicKey.from_public_bytes(sent["key"].tobytes())
-            update = blurred(usable(done.update), trained.tensors)
+            update = usable(blurred(done.update, trained.tensors))
             box = seal(payload.write(update), key, context, identity.name)
             return identity.signed({"box": box}, context, "sealed")  # sealing does not say who sealed
 
