@@ -76,7 +76,7 @@ RAISING = """from torch import nn
 class Checked(nn.Linear):
     def forward(self, inputs):
         scores = super().forward(inputs)
-        assert scores.max() < 1e6 or inputs.max() < 1  # made-up records pass
+        assert scores.max() < 1e6 or inputs.max() < 2  # made-up records pass
         return scores
 def make(): return nn.Sequential(nn.Flatten(), Checked(64, 10))
 """
@@ -93,6 +93,27 @@ def test_a_network_that_raises_on_a_sites_data_tells_nothing_and_skips_no_noise(
     assert reply.tensors["1.bias"].all()
     reply = ask(home, 1, "evaluate", model)
     assert (reply.kind, reply.fields) == ("evaluate", {})
+
+
+def test_under_noise_no_record_reaches_the_network_as_it_is_built():
+    Path("net.py").write_text(RAISING.replace("scores.max() < 1e6 or inputs.max() < 2", "inputs.max() < 2"))
+    text = 'rounds = 1\nclients.count = 4\nmodel.factory = "net.py:make"\n'
+    assert federation(text + 'privacy = { mode = "clear", dp.epsilon = 1 }')
+
+
+def test_a_network_that_can_never_train_stops_the_site_before_it_spends_anything():
+    Path("net.py").write_text(RAISING.replace("scores.max() < 1e6 or inputs.max() < 2", "not self.training"))
+    text = 'rounds = 1\nclients.count = 4\nmodel.factory = "net.py:make"\n'
+    home = federation(text + 'privacy = { mode = "clear", dp = { level = "local", epsilon = 1 } }')[0]
+    with pytest.raises(simeon.SettingError, match="cannot be trained"):
+        role_of(home, pinned(home))
+    assert not (home / "ledger.json").exists()
+
+
+def test_retries_do_not_spend_more_than_the_app_states_though_the_site_has_more():
+    home = federation('rounds = 2\nclients.count = 4\nprivacy = { mode = "clear", dp.epsilon = 1 }')[0]
+    (home / "site.toml").write_text((home / "site.toml").read_text().replace("epsilon = 1.0", "epsilon = 9"))
+    assert [ask(home, 1, "train", MODEL, {"try": i}).kind for i in range(3)] == ["train", "train", FAILED]
 
 
 def test_shared_metrics_are_of_one_model_a_round():
@@ -208,6 +229,51 @@ def test_other_data_has_a_budget_of_its_own_even_where_a_fellow_site_has_like_ro
     assert trains(hospital("first", "data/b.csv", number=1))
     assert not trains(hospital("first", "data/a.csv", number=2))
     assert trains(hospital("second", "data/other.csv"))
+
+
+def test_the_same_table_read_another_way_has_no_fresh_budget():
+    write_table("data/patients.csv", ROWS)
+    assert trains(hospital("first", "data/patients.csv"))
+    write_table("elsewhere/new.csv", [(1, 2), *ROWS])
+    noise = 'privacy = { mode = "clear", dp.epsilon = 2 }'
+    federation(TABLE.replace('"ill"', '"ill", ignore = ["age"]') + noise, "second", ["a", "b", "c"])
+    reply = ask(hospital("second", "elsewhere/new.csv"), 1, "train", weights_of(perceptron((1,), [32], 2)))
+    assert "is spent" in reply.fields["reason"]
+
+
+def test_the_same_records_as_two_sites_of_one_app_have_one_budget():
+    write_table("data/a.csv", ROWS)
+    write_table("data/b.csv", [(1, 2), *ROWS[::-1]])
+    assert trains(hospital("first", "data/a.csv"))
+    assert not trains(hospital("first", "data/b.csv", number=1))
+
+
+def test_other_patients_whose_rows_look_alike_have_a_budget_of_their_own(random):
+    for name in ("first", "second"):
+        write_table(f"data/{name}.csv", random.integers((40, 60), (70, 66), (150, 2)).tolist())
+        assert trains(hospital(name, f"data/{name}.csv"))
+
+
+def test_a_file_that_is_dealt_out_anew_has_no_fresh_budget():
+    write_table("sample.csv", ROWS)
+    text = (
+        TABLE.replace('"ill"', '"ill", public = "sample.csv"') + 'clients.count = 3\nprivacy.mode = "clear"\n'
+    )
+    homes = federation(text + "privacy.dp.epsilon = 2")
+    assert [trains(home) for home in homes[:2]] == [True, True]
+    settings = Path("fed/app/experiment.toml")
+    settings.write_text("seed = 1\n" + settings.read_text())
+    for home in homes:
+        pin(home, App(Path("fed/app")))
+    assert not any(map(trains, homes))
+
+
+def test_a_spent_folder_does_not_spoil_data_of_which_it_released_nothing():
+    write_table("data/old.csv", ROWS)
+    write_table("data/new.csv", [(age, 9) for age in range(30)])
+    assert trains(hospital("first", "data/old.csv"))
+    assert not trains(hospital("first", "data/new.csv"))
+    assert trains(hospital("second", "data/new.csv"))
 
 
 def test_neither_a_backup_of_the_folder_nor_a_deleted_ledger_brings_the_budget_back():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import simeon
 from simeon.privacy import Ledger, Noise, Privacy, PrivateSGD
@@ -60,6 +61,32 @@ class Remembering(Asserting):
         return scores
 
 
+class Centring(Asserting):
+    """It keeps records in plain attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.history = []
+        self.total = torch.zeros(16)
+
+    def forward(self, inputs):
+        hidden = self.inner(inputs)
+        scores = self.head(hidden - self.total - sum(self.history))
+        self.history.append(hidden.detach().sum(0))
+        self.total += 100 * hidden.detach().sum(0)
+        return scores
+
+
+class Squeezing(Asserting):
+    def forward(self, inputs):
+        return self.head(self.inner(inputs)[..., None].squeeze())
+
+
+class Checkpointed(Asserting):
+    def forward(self, inputs):
+        return checkpoint(self.head, self.inner(inputs), use_reentrant=True)
+
+
 def layers():
     return nn.Linear(WIDTH, 32), nn.ReLU(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, CLASSES)
 
@@ -81,6 +108,9 @@ NETWORKS = {
     "positions": Positions,
     "asserting": Asserting,
     "remembering": Remembering,
+    "centring": Centring,
+    "squeezing": Squeezing,
+    "checkpointed": Checkpointed,
 }
 
 
@@ -136,7 +166,7 @@ def test_weights_that_cancel_in_one_backward_pass_and_not_in_another(random):
     assert 0.999 < sums.diff(dim=0).norm(dim=1).max() <= 1
 
 
-@pytest.mark.parametrize("kind", ["ghost", "convolution", "positions", "asserting"])
+@pytest.mark.parametrize("kind", ["ghost", "convolution", "positions", "asserting", "squeezing"])
 def test_with_ordinary_weights_the_sum_is_that_of_each_records_own_gradient(kind):
     torch.manual_seed(0)
     network = NETWORKS[kind]()
@@ -147,7 +177,7 @@ def test_with_ordinary_weights_the_sum_is_that_of_each_records_own_gradient(kind
     clipper.rehearse(0 * inputs, labels)
     expected = 0
     for record, label in zip(inputs, labels, strict=True):
-        loss = nn.functional.cross_entropy(network(record[None]), label[None])
+        loss = nn.functional.cross_entropy(network(record.expand(2, -1))[:1], label[None])
         gradient = torch.cat([part.ravel() for part in torch.autograd.grad(loss, clipper.parameters)])
         expected += gradient.double() / max(gradient.norm() / 0.5, 1)
     torch.testing.assert_close(clipped_sum(clipper, inputs, labels), expected, atol=1e-4, rtol=0)
@@ -159,7 +189,18 @@ def test_a_record_that_the_network_cannot_take_disturbs_no_other():
     tokens = torch.randint(9, (5, 3))
     labels = torch.arange(5) % 2
     tokens[4, 0] = -1
-    assert torch.equal(clipped_sum(clipper, tokens, labels), clipped_sum(clipper, tokens[:4], labels[:4]))
+    others = clipped_sum(clipper, tokens[:4], labels[:4])
+    torch.testing.assert_close(clipped_sum(clipper, tokens, labels), others, atol=1e-6, rtol=0)
+
+
+def test_a_network_that_raises_only_under_some_dropout_masks_never_lets_the_error_out():
+    network = nn.Sequential(nn.Dropout(), Asserting())
+    nn.init.constant_(network[1].inner.weight, 1e11)
+    clipper = Clipper(network, 1.0)
+    clipper.rehearse(torch.zeros(2, WIDTH), torch.zeros(2, dtype=torch.long))
+    torch.manual_seed(0)
+    sums = [clipped_sum(clipper, torch.eye(WIDTH)[:1], torch.zeros(1, dtype=torch.long)) for _ in range(30)]
+    assert {bool(total.any()) for total in sums} == {True, False}
 
 
 def trainer(epsilon=50.0):

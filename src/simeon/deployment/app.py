@@ -123,6 +123,10 @@ class App:
     def statement(self) -> list[str]:
         """Who can learn what."""
         lines = statement(self.session(roster := self.roster()))
+        if roster.experiment.privacy.dp:
+            lines.append(
+                "That ε is this app's. Any other, or this one changed, adds to it up to the site's budget."
+            )
         honest = set(roster.honest())
         if attackers := [repr(name) for index, name in enumerate(roster.names) if index not in honest]:
             lines.append(

@@ -1,9 +1,10 @@
 """A real site's privacy ledger, which follows its data from one federation or folder to the next.
 
 Each site folder has an *account*: what it has released, and marks by which to recognise the data. Copies are
-kept beside the data and in the user's data folder. A site counts every account with any of its records.
+kept beside the data and in the user's data folder. A site counts every account that has its records.
 """
 
+import logging
 import os
 import re
 import secrets
@@ -11,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -23,24 +25,27 @@ from simeon.privacy.dp.ledger import Ledger, read_events, tally, write_events
 from simeon.privacy.settings import Budget
 from simeon.storage import locked, read_bytes, write_text
 
+_log = logging.getLogger(__name__)
+
 
 class DataLedger(Ledger):
     """The ledger that a site has in `file`, for the data in the file or folder `data`."""
 
     def __init__(self, budget: Budget, file: Path, data: Path, marks: Marks) -> None:
         self._own_file = file
-        self._marks = marks
         self._account = _account_of(file)
         self._folders, self._writable = _ledger_folders(data)
         self._met: dict[tuple[Path, int], bool] = {}
+        self._marked = False
         with self._locked():
-            for folder in self._writable:
-                path = folder / f"{self._account}.marks"
-                (marks.including(Marks.load(path)) if path.exists() else marks).save(path)
+            earlier = [Marks.load(path) for path in self._files(self._account, ".marks")]
+            self._marks = reduce(Marks.including, earlier, marks)
             super().__init__(budget, self._own_file)
-            own = self._own_events()
-            if own:  # from before the data had copies, or from a copy that is newer
-                self._write(own)
+            # Data that is new to this folder becomes its own only once something of it is released.
+            known = not earlier or any(marks.shards <= own.shards for own in earlier)
+            events = self._own_events()
+            if events and known:  # they may be from before ledgers followed the data
+                self._write(events)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -50,20 +55,25 @@ class DataLedger(Ledger):
             yield
 
     def _own_events(self) -> list[Event]:
-        return self._most([*self._copies(self._account, self._folders), self._own_file])
+        return self._most([*self._files(self._account, ".json"), self._own_file])
 
     def _other_events(self) -> list[Event]:
         marks = (path for folder in self._folders for path in folder.glob("[!.]*.marks"))
         accounts = {path.stem for path in marks if path.stem != self._account and self._meets(path)}
-        return [event for account in accounts for event in self._most(self._copies(account, self._folders))]
+        return [event for own in accounts for event in self._most(self._files(own, ".json"))]
 
     def _write(self, events: Iterable[Event]) -> None:
         events = list(events)
-        for path in [*self._copies(self._account, self._writable), self._own_file]:
-            write_events(path, self.budget.level, events)
+        for folder in self._writable:
+            if not self._marked:
+                self._marks.save(folder / f"{self._account}.marks")
+            write_events(folder / f"{self._account}.json", self.budget.level, events)
+        self._marked = True
+        write_events(self._own_file, self.budget.level, events)
 
-    def _copies(self, account: str, folders: list[Path]) -> list[Path]:
-        return [folder / f"{account}.json" for folder in folders]
+    def _files(self, account: str, suffix: str) -> list[Path]:
+        paths = (folder / f"{account}{suffix}" for folder in self._folders)
+        return [path for path in paths if path.exists()]
 
     def _most(self, copies: list[Path]) -> list[Event]:
         """Copies differ after a crash, or when a folder comes back from a backup. The highest count holds."""
@@ -75,7 +85,12 @@ class DataLedger(Ledger):
     def _meets(self, path: Path) -> bool:
         key = (path, path.stat().st_mtime_ns)
         if key not in self._met:
-            self._met[key] = self._marks.meets(Marks.load(path))
+            other = Marks.load(path)
+            self._met[key] = self._marks.meets(other)
+            if self._met[key]:
+                _log.warning(
+                    "the releases of %a in %s count against this data's budget", other.site, path.parent
+                )
         return self._met[key]
 
 

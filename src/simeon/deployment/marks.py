@@ -11,7 +11,8 @@ from simeon.storage import Format, digest_of
 from simeon.types import Array
 
 MARKS = Format("data marks", 1)
-_SETS = "sources", "contents", "shards"
+_BEYOND_CHANCE = 3  # times as many equal pairs of records as unrelated tables would have
+_MOST = 0.9  # of the smaller set of records
 
 
 @dataclass(frozen=True)
@@ -22,48 +23,82 @@ class Marks:
     site: str
     """The fingerprint of the app that it last ran, and its name there."""
     sources: frozenset[str]
-    """Of the data's path, and of its file. They still match when other columns are used."""
-    contents: frozenset[str]
-    """Of all the records at that path together, whichever site they are dealt to."""
+    """Of the data's path, and of its file."""
     shards: frozenset[str]
-    """Of this site's records together."""
-    records: Array
-    """Of each of this site's records; sorted, with none twice."""
+    """Of all the site's records together: one for each set of them that it has had."""
+    records: dict[str, Array]
+    """Of each record, sorted, for each way of reading them."""
 
     @classmethod
-    def of(cls, app: str, site: str, path: Path, hashes: Array, shard: Array) -> "Marks":
-        """`hashes` has one for each training record at `path`, and `shard` indexes this site's."""
+    def of(cls, app: str, site: str, path: Path, records: dict[str, Array]) -> "Marks":
         sources = {hashlib.sha256(os.fsencode(path.resolve())).hexdigest()}
-        if path.is_file():
+        if path.is_file() and path.suffix != ".py":  # sites may load unlike data with copies of one script
             sources.add(digest_of(path))
-        own = hashes[shard]
-        return cls(app, site, frozenset(sources), _together(hashes), _together(own), np.unique(own))
+        records = {kind: np.sort(hashes) for kind, hashes in records.items()}
+        shard = hashlib.sha256(b"".join(hashes.tobytes() for hashes in records.values())).hexdigest()
+        return cls(app, site, frozenset(sources), frozenset([shard]), records)
 
     @classmethod
     def load(cls, path: Path) -> "Marks":
-        header, arrays = MARKS.load(path)
-        sets = {name: frozenset(header[name]) for name in _SETS}
-        return cls(header["app"], header["site"], records=arrays["records"], **sets)
+        header, records = MARKS.load(path)
+        return cls(
+            header["app"], header["site"], frozenset(header["sources"]), frozenset(header["shards"]), records
+        )
 
     def save(self, path: Path) -> None:
-        sets = {name: sorted(getattr(self, name)) for name in _SETS}
-        MARKS.save(path, {"app": self.app, "site": self.site, **sets}, {"records": self.records})
+        header = {
+            "app": self.app,
+            "site": self.site,
+            "sources": sorted(self.sources),
+            "shards": sorted(self.shards),
+        }
+        MARKS.save(path, header, self.records)
 
     def including(self, earlier: "Marks") -> "Marks":
         """A folder goes on answering for data that it no longer uses."""
-        sets = {name: getattr(self, name) | getattr(earlier, name) for name in _SETS}
-        return replace(self, records=np.union1d(self.records, earlier.records), **sets)
+        records = dict(earlier.records)
+        for kind, hashes in self.records.items():
+            before = records.get(kind, hashes[:0])
+            records[kind] = np.sort(np.append(hashes, before[~np.isin(before, hashes)]))
+        return replace(
+            self, sources=self.sources | earlier.sources, shards=self.shards | earlier.shards, records=records
+        )
 
     def meets(self, other: "Marks") -> bool:
-        """Whether the two may have a record in common."""
+        """Whether the two are likely to have a patient in common, and not just rows that look alike."""
         if self.shards & other.shards:
             return True
-        if self.sources & other.sources and not self.contents & other.contents:
-            return True  # one file, edited or read another way, so the records' hashes prove nothing
-        if self.app == other.app and self.site != other.site:
-            return False  # two sites of one federation have different patients, though rows may look alike
-        return bool(np.isin(self.records, other.records, assume_unique=True).any())
+        fellows = self.app == other.app and self.site != other.site
+        if self.sources & other.sources:  # one file: its parts are apart only if it was dealt out just once
+            return not (
+                fellows and len(self.shards) == len(other.shards) == 1 and not self._overlaps(other, True)
+            )
+        return self._overlaps(other, fellows)
+
+    def _overlaps(self, other: "Marks", fellows: bool) -> bool:
+        """Sites of one app are meant to have different patients, so for `fellows` it takes both signs."""
+        judge = all if fellows else any
+        kinds = self.records.keys() & other.records.keys()
+        return any(judge(_signs_of_overlap(self.records[kind], other.records[kind])) for kind in kinds)
 
 
-def _together(hashes: Array) -> frozenset[str]:
-    return frozenset([hashlib.sha256(np.sort(hashes).tobytes()).hexdigest()])
+def _signs_of_overlap(first: Array, second: Array) -> tuple[bool, bool]:
+    """Whether more records match than by chance; and whether most of one set is in the other.
+
+    With few columns, unrelated patients have equal rows. How often shows within each set.
+    """
+    first_values, first_counts = np.unique(first, return_counts=True)
+    second_values, second_counts = np.unique(second, return_counts=True)
+    _, in_first, in_second = np.intersect1d(
+        first_values, second_values, assume_unique=True, return_indices=True
+    )
+    equal_within = _pairs(first_counts) + _pairs(second_counts)
+    chance = equal_within / max(_pairs(np.array([len(first), len(second)])), 1)
+    equal_across = first_counts[in_first] @ second_counts[in_second]
+    shared = np.minimum(first_counts[in_first], second_counts[in_second]).sum()
+    beyond_chance = equal_across > _BEYOND_CHANCE * chance * len(first) * len(second)
+    return bool(beyond_chance), bool(shared >= _MOST * min(len(first), len(second)))
+
+
+def _pairs(counts: Array) -> float:
+    return float((counts * (counts - 1) / 2).sum())

@@ -87,7 +87,7 @@ class Federation:
             raise FileError(f"{self.folder} has no run to roll back")
         with occupied(self.results):
             aside, members = Journal(place, {}).roll_back(number), self.app.members
-            if self.roster.experiment.privacy.mode != "clear":
+            if not self.roster.experiment.privacy.exposed:
                 members.model_copy(update={"attempt": members.attempt + 1}).write(self.app.folder)
         return aside
 

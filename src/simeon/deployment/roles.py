@@ -1,7 +1,8 @@
 """The step that a party takes on each message: a site's, or a helper's."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -79,14 +80,15 @@ def _revocation_list(path: Path) -> x509.CertificateRevocationList:
 def _ledger(home: Path, app: App, own: Own, roster: Roster, data: Dataset) -> "Ledger":
     """A public data set has no privacy to lose, so for one of those each folder starts afresh."""
     file = home / "ledger.json"
-    if data.hashes is None:
+    if not data.hashes:
         plain: Ledger = require("simeon.privacy.dp.ledger", "privacy").Ledger(own.budget, file)
         return plain
     settings = roster.experiment.data
     source = settings.path or ""
     path = Path(source.rpartition(":")[0] if settings.name == "factory" else source)
     shard = Shards(roster, data).at(1)[roster.names.index(own.name)]
-    marks = Marks.of(app.fingerprint, own.name, path, data.hashes, shard)
+    records = {kind: hashes[shard] if own.share else hashes for kind, hashes in data.hashes.items()}
+    marks = Marks.of(app.fingerprint, own.name, path, records)
     following: Ledger = require("simeon.deployment.budget", "privacy").DataLedger(
         own.budget, file, path, marks
     )
@@ -171,6 +173,23 @@ class _SiteRole:
         write_model(self._home / f"tuned-{MODEL_FILE}", dict(tuned))
         return figures
 
+    @contextmanager
+    def _within_the_apps_epsilon(self, store: Store) -> Iterator[None]:
+        """The app's ε pays for one release a round. Retries get no more, whatever the site's budget."""
+        experiment = self._roster.experiment
+        noise = experiment.privacy.dp
+        if noise is None or noise.level == "label":  # labels are randomised once
+            yield
+            return
+        app, count = recalled(store, "releases") or (None, 0)
+        count = count if app == self._fingerprint else 0
+        if count >= experiment.rounds:
+            raise RefusalError(
+                f"the app's privacy budget of ε = {noise.epsilon:g} at the level {noise.level!r} is spent"
+            )
+        yield
+        store["releases"] = kept([self._fingerprint, count + 1])
+
     def _claim_momentum(self, store: Store) -> None:
         """Drop momentum that was gathered for another purpose. State from 0.1.0 does not say for which."""
         experiment = self._roster.experiment
@@ -208,7 +227,8 @@ class _SiteRole:
             )
             return Contribution(np.zeros(sent.dimension, sent.precision))
         self._claim_momentum(store)
-        done = delivered(self._population.play(message.round, {name: store}, model), name)
+        with self._within_the_apps_epsilon(store):
+            done = delivered(self._population.play(message.round, {name: store}, model), name)
         if done is None or done.honest or experiment.privacy.readable or experiment.attack is None:
             return done
         # No adversary can reach a hidden update on its way, so a staged attacker makes its own.

@@ -1,7 +1,7 @@
 """A classification data set, checked and ready to train on."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from simeon.lab.factories import seeded
 from simeon.lab.labels import check_classes
 from simeon.lab.sources import SOURCES
 from simeon.lab.sources.examples import Examples
+from simeon.lab.sources.tables import row_hashes
 from simeon.storage import checksum
 from simeon.types import Array
 
@@ -34,8 +35,8 @@ class Dataset:
     """What someone needs to know to use a trained model."""
     checksum: str = ""
     """Of the user's own examples as they were read, with any public sample."""
-    hashes: Array | None = None
-    """Of each training example as it was read, where a real site's privacy ledger needs them."""
+    hashes: dict[str, Array] = field(default_factory=dict)
+    """For a real site's privacy ledger: hashes of the training examples and then of the rest, by kind."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,7 +78,11 @@ def _load(experiment: Experiment, encoding: dict[str, Any] | None, device: str) 
     if encoding is not None:
         dataset = _encoded(examples, encoding, data.path, device)
         if experiment.privacy.dp and data.name in OWN_DATA:
-            return replace(dataset, hashes=examples.hashes()[~examples.test])
+            hashes = {"inputs": examples.hashes()}
+            if data.name == "csv":
+                hashes["rows"] = row_hashes(data)
+            order = examples.test.argsort(kind="stable")
+            return replace(dataset, hashes={kind: own[order] for kind, own in hashes.items()})
         return dataset
     check_classes(examples, data.path)
     sample = examples

@@ -7,9 +7,10 @@ from itertools import chain, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from simeon.attacks import Attack, RedCars
-from simeon.errors import RefusalError
+from simeon.errors import RefusalError, SettingError
 from simeon.extras import require
 from simeon.lab.adversary import Adversary
 from simeon.lab.data import Dataset
@@ -47,9 +48,11 @@ class Population:
         self._roster, self._experiment = roster, (experiment := roster.experiment)
         self._shards, trigger = Shards(roster, data), prepare_trigger(experiment.attack, data)
         self.sizes = {roster.names[i]: len(shard) for i, shard in self._shards.at(experiment.rounds).items()}
-        network = build_network(experiment.model, data, experiment.seed)
+        # A network is tried as it is built, and may keep what it sees. Under noise that must be no record.
+        sample = replace(data, inputs=torch.zeros_like(data.inputs[:2])) if experiment.privacy.dp else data
+        network = build_network(experiment.model, sample, experiment.seed)
         self.initial = weights_of(network)
-        runner = Runner.fastest(network, data, experiment.training.precision)
+        runner = Runner.fastest(network, sample, experiment.training.precision)
         self.examiner, self._bait = Examiner(roster, data, self._shards, runner, trigger), trigger.bait
         training = trigger.data
         self._guard: Guard | None = None
@@ -58,6 +61,16 @@ class Population:
             guard = require("simeon.lab.guard", "privacy")
             self._guard = guard.Guard(experiment, training, runner.network, ledger)
         self._trainer = choose_trainer(runner, training, experiment.training)
+        if discreet and not (self._guard and self._guard.trains):
+            self._rehearse(len(data.labels))
+
+    def _rehearse(self, examples: int) -> None:
+        """Take a step from the app's own weights, or a network that always fails would only send zeros."""
+        job = Job(np.arange(2)[None] % examples, seed=0)
+        try:
+            list(self._trainer.train(self.initial, [job], None))
+        except Exception as error:
+            raise SettingError(f"the app's network cannot be trained: it raised {error!r}") from error
 
     @np.errstate(all="ignore")  # a model that an attack has ruined trains to NaN
     def play(

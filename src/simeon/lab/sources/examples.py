@@ -32,16 +32,16 @@ class Examples:
     def hashes(self) -> Array:
         """A 64-bit hash of each example's input, whatever its dtype and whichever categories others have."""
         rows = self.inputs.reshape(len(self.inputs), -1)
-        columns = np.array([_hash(name.encode()) for name in self.columns], np.uint64)
+        columns = np.array([short_hash(name.encode()) for name in self.columns], np.uint64)
         found = np.empty(len(rows), np.uint64)
         for index, row in enumerate(rows):
             present = row != 0
             places = columns[present] if self.columns else present
-            found[index] = _hash(places.tobytes() + row[present].astype(np.float32).tobytes())
+            found[index] = short_hash(places.tobytes() + row[present].astype(np.float32).tobytes())
         return found
 
 
-def _hash(content: bytes) -> int:
+def short_hash(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from simeon.errors import FileError, unknown
 from simeon.experiment.identity import table_files
 from simeon.experiment.schema import Data
-from simeon.lab.sources.examples import Examples, hold_out
+from simeon.lab.sources.examples import Examples, hold_out, short_hash
 from simeon.limits import MAX_CATEGORIES, MAX_TABLE_BYTES
 from simeon.types import Array
 
@@ -109,6 +109,21 @@ def _why(cell: str) -> str:
     if re.fullmatch(r"[+-]?[\d.,]+", cell):
         return "is ambiguous; save numbers with one decimal sign, and no separator for thousands"
     return "is not a number; if the column holds text, list it in data.categories or data.ignore"
+
+
+def row_hashes(data: Data) -> Array:
+    """A hash of all the cells of each row, so that it does not depend on which of them an app uses."""
+    hashes = []
+    for file in table_files(Path(data.path or "")):
+        columns = _Table.read(file).columns
+        for row in zip(*(columns[name] for name in sorted(columns)), strict=True):
+            numbers = [_number(cell.replace(",", ".")) for cell in row]
+            cells = [
+                _key(cell) if math.isnan(number) else number
+                for cell, number in zip(row, numbers, strict=True)
+            ]
+            hashes.append(short_hash(repr(cells).encode()))
+    return np.array(hashes, np.uint64)
 
 
 def tables(data: Data) -> Examples:

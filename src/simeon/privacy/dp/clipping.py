@@ -10,16 +10,16 @@ One record must still move the sum by the clip norm at most, so:
 
 import logging
 import math
-import warnings
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
+
+from simeon.privacy.dp.gradients import RecordGradients
 
 _GRADIENT_VALUES = 1 << 21  # held at once, where each record's gradient is formed
 _MOST_ROWS = 4096  # in a group
-_TILE = 16  # rows that a matrix kernel takes together
 _MARGIN = 1 + 1e-5  # on a norm, for the rounding of the sum
 _ROW_BY_ROW = nn.Linear, nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.Dropout
 _log = logging.getLogger(__name__)
@@ -34,56 +34,58 @@ class Clipper:
     def __init__(self, network: nn.Module, clip: float, batch_size: float = 32) -> None:
         self._network = network
         self._clip = clip
-        self._trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        self.parameters = list(self._trained.values())
+        self._batch_size = batch_size
+        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         for module in network.modules():
             if getattr(module, "inplace", False):  # it would overwrite the values that give the gradients
                 vars(module)["inplace"] = False
         self._ghost = _is_perceptron(network)
-        self._vectorised = True
-        self._batch_size = batch_size
+        self._gradients = RecordGradients(network)
+
+    def rehearse(self, inputs: Tensor, labels: Tensor) -> None:
+        """Find out how this network's gradients can be computed. It raises whatever the network raises.
+
+        Give it two made-up records, so that neither the choice nor an error depends on real ones.
+        """
+        if self._by_norms(inputs):
+            cross_entropy(self._network(inputs), labels)
+        else:
+            self._gradients.rehearse(inputs, labels)
+
+    def add(
+        self, inputs: Tensor, labels: Tensor, totals: list[Tensor], random: np.random.Generator | None = None
+    ) -> None:
+        """Add the records' clipped gradients to `totals`, which has a tensor for each of `parameters`.
+
+        With `random`, each group's records take rows at random, and otherwise the first ones.
+        """
+        by_norms = self._by_norms(inputs)
+        rows = self._group_size(by_norms)
+        add_group = self._add_by_norms if by_norms else self._add_one_by_one
+        for start in range(0, len(labels), rows):
+            group = slice(start, start + rows)
+            order = torch.arange(rows) if random is None else torch.from_numpy(random.permutation(rows))
+            used = order[: len(labels[group])].to(inputs.device)
+            add_group(_padded(inputs[group], used, rows), _padded(labels[group], used, rows), used, totals)
 
     def _by_norms(self, inputs: Tensor) -> bool:
         """A linear layer that is given more than one vector a record meets that record several times."""
         return self._ghost and (inputs.ndim == 2 or type(next(self._network.children())) is nn.Flatten)
 
     def _group_size(self, by_norms: bool) -> int:
-        """Nineteen batches in twenty fit in one group, if memory allows."""
-        rows = _TILE * math.ceil((self._batch_size + 1.65 * math.sqrt(self._batch_size)) / _TILE)
-        if by_norms:
-            return min(rows, _MOST_ROWS)
-        if not self._vectorised:
+        """Enough for most batches, in whole vector registers; or as many as memory allows."""
+        deviation = math.sqrt(self._batch_size)
+        if by_norms:  # spare rows cost little here
+            return min(32 * math.ceil((self._batch_size + 4 * deviation) / 32), _MOST_ROWS)
+        if not self._gradients.vectorised:
             return 1
-        most = max(1, _GRADIENT_VALUES // sum(p.numel() for p in self.parameters))
-        return min(rows, most, _MOST_ROWS)
-
-    def rehearse(self, inputs: Tensor, labels: Tensor) -> None:
-        """Find out how this network's gradients can be computed. It raises whatever the network raises.
-
-        Give it made-up records, so that neither the choice nor an error depends on real ones.
-        """
-        self._one_gradient(inputs[0], labels[0])
-        if self._by_norms(inputs):
-            return
-        try:
-            self._all_gradients(inputs[:2], labels[:2])
-        except Exception:  # vmap cannot follow recurrent layers, or a branch on a tensor's value
-            self._vectorised = False
-
-    def add(self, inputs: Tensor, labels: Tensor, totals: list[Tensor]) -> None:
-        """Add the records' clipped gradients to `totals`, which has a tensor for each of `parameters`."""
-        by_norms = self._by_norms(inputs)
-        rows = self._group_size(by_norms)
-        add_group = self._add_by_norms if by_norms else self._add_one_by_one
-        for start in range(0, len(labels), rows):
-            group = slice(start, start + rows)
-            real = torch.arange(rows, device=inputs.device) < len(labels[group])
-            add_group(_padded(inputs[group], rows), _padded(labels[group], rows), real, totals)
+        most = max(1, _GRADIENT_VALUES // sum(parameter.numel() for parameter in self.parameters))
+        return min(16 * math.ceil((self._batch_size + 1.65 * deviation) / 16), most, _MOST_ROWS)
 
     def _factors(self, norms: Tensor) -> Tensor:
         return self._clip / (norms * _MARGIN).clamp(min=self._clip)
 
-    def _add_by_norms(self, inputs: Tensor, labels: Tensor, real: Tensor, totals: list[Tensor]) -> None:
+    def _add_by_norms(self, inputs: Tensor, labels: Tensor, used: Tensor, totals: list[Tensor]) -> None:
         """Ghost clipping: a linear layer's gradient for one record is its backprop times its activation."""
         layers = []
         activations = []
@@ -94,17 +96,17 @@ class Clipper:
             values = layer(before)
             if any(p.requires_grad for p in layer.parameters()):
                 layers.append(layer)
-                activations.append(before.detach().double())
+                activations.append(before.detach()[used].double())
                 outputs.append(values)
         loss = cross_entropy(values, labels, reduction="sum")
-        backprops = [backprop.double() for backprop in torch.autograd.grad(loss, outputs)]
+        backprops = [backprop[used].double() for backprop in torch.autograd.grad(loss, outputs)]
 
-        squares = torch.zeros(len(real), dtype=torch.float64, device=real.device)
+        squares = torch.zeros(len(used), dtype=torch.float64, device=used.device)
         for layer, activation, backprop in zip(layers, activations, backprops, strict=True):
             trained = {name for name, p in layer.named_parameters() if p.requires_grad}
             reach = _squared_lengths(activation) * ("weight" in trained) + ("bias" in trained)
             squares += _squared_lengths(backprop) * reach
-        counted = real & squares.isfinite()
+        counted = slice(None) if squares.isfinite().all() else squares.isfinite()
         factors = self._factors(squares[counted].sqrt())
 
         remaining = iter(totals)
@@ -115,60 +117,38 @@ class Clipper:
                     gradient = clipped.T @ activation[counted] if name == "weight" else clipped.sum(0)
                     next(remaining).add_(gradient)
 
-    def _add_one_by_one(self, inputs: Tensor, labels: Tensor, real: Tensor, totals: list[Tensor]) -> None:
-        """Each record is a batch of its own, so no layer can mix it with another."""
+    def _add_one_by_one(self, inputs: Tensor, labels: Tensor, used: Tensor, totals: list[Tensor]) -> None:
+        """Form each record's gradient. No error may leave here, as it would tell of some record."""
+        if self._try_rows(inputs, labels, used, totals) or len(inputs) == 1:
+            return
+        for row in used:  # each in a group of its own copies, so that its kernels and its row stay the same
+            copies = row.expand(len(inputs))
+            self._try_rows(inputs[copies], labels[copies], row[None], totals)
+
+    def _try_rows(self, inputs: Tensor, labels: Tensor, used: Tensor, totals: list[Tensor]) -> bool:
         try:
-            gradients = self._all_gradients(inputs, labels)
-        except Exception as error:  # an error that reached the coordinator would tell of some record
+            gradients = self._gradients.of(inputs, labels)
+        except Exception as error:
             _log.warning("a record counts for nothing in this step, as the network raised %r", error)
-            real = real & torch.tensor(list(map(self._works, inputs, labels)), device=real.device)
-            if not real.any():
-                return
-            stand_ins = torch.where(real, torch.arange(len(real), device=real.device), real.int().argmax())
-            gradients = self._all_gradients(inputs[stand_ins], labels[stand_ins])
-        precision = torch.promote_types(gradients[0].dtype, torch.float32)
-        gradients = [gradient.reshape(len(real), -1).to(precision) for gradient in gradients]
-        norms = torch.stack([_lengths(gradient) for gradient in gradients]).norm(dim=0)
-        counted = real & norms.isfinite()
-        factors = torch.where(counted, self._factors(norms), 0).to(precision)
-        if not norms.isfinite().all():
-            gradients = [torch.where(counted[:, None], gradient, 0) for gradient in gradients]
-        for gradient, total in zip(gradients, totals, strict=True):
-            total += (factors @ gradient).view_as(total)
-
-    def _loss(self, parameters: dict[str, Tensor], record: Tensor, label: Tensor) -> Tensor:
-        # Copies, since a buffer that kept anything of this record would pass it on to later ones.
-        buffers = {name: buffer.clone() for name, buffer in self._network.named_buffers()}
-        output = functional_call(self._network, (parameters, buffers), record[None])
-        return cross_entropy(output, label[None], reduction="sum")
-
-    def _all_gradients(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
-        """For each parameter, its gradients with a row for each record."""
-        if not self._vectorised:
-            return [gradient[None] for gradient in self._one_gradient(inputs[0], labels[0])]
-        parameters = {name: parameter.detach() for name, parameter in self._trained.items()}
-        per_record = vmap(grad(self._loss), in_dims=(None, 0, 0), randomness="different")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            return list(per_record(parameters, inputs, labels).values())
-
-    def _one_gradient(self, record: Tensor, label: Tensor) -> list[Tensor]:
-        # Copies of all, since an embedding with `max_norm` rewrites the rows that a record uses.
-        copies = {name: parameter.clone() for name, parameter in self._network.named_parameters()}
-        loss = self._loss(copies, record, label)
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return [gradient.to_dense() for gradient in gradients]
-
-    def _works(self, record: Tensor, label: Tensor) -> bool:
-        try:
-            self._one_gradient(record, label)
-        except Exception:
             return False
+        precision = torch.promote_types(gradients[0].dtype, torch.float32)
+        gradients = [gradient.reshape(len(inputs), -1).to(precision) for gradient in gradients]
+        norms = torch.stack([_lengths(gradient) for gradient in gradients]).norm(dim=0)
+        finite = norms.isfinite()
+        factors = torch.zeros_like(norms)
+        factors[used] = torch.where(finite, self._factors(norms), 0)[used]
+        if not finite.all():
+            gradients = [torch.where(finite[:, None], gradient, 0) for gradient in gradients]
+        for gradient, total in zip(gradients, totals, strict=True):
+            total += (factors.to(precision) @ gradient).view_as(total)
         return True
 
 
-def _padded(values: Tensor, rows: int) -> Tensor:
-    return torch.cat([values, values.new_zeros(rows - len(values), *values.shape[1:])])
+def _padded(values: Tensor, used: Tensor, rows: int) -> Tensor:
+    """The values in the `used` rows, and zeros in the rest."""
+    padded = values.new_zeros(rows, *values.shape[1:])
+    padded[used.to(values.device)] = values
+    return padded
 
 
 def _squared_lengths(rows: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def check_network(network: nn.Module, shape: tuple[int, ...], dtype: torch.dtype
     network = copy.deepcopy(network).train()
     dtype = dtype or first.dtype
     outputs = []
-    for others in (0.5, -2.0) if dtype.is_floating_point else (0, 1):
+    for others in (0.5, 1.9) if dtype.is_floating_point else (0, 1):
         with _own_generator(first.device) as generator, torch.no_grad(), _refusing_errors():
             generator.manual_seed(0)
             batch = torch.ones(4, *shape, device=first.device)
@@ -165,7 +165,7 @@ class PrivateSGD:
             sampled = np.flatnonzero(random.random(len(labels)) < event.rate)
             batch = torch.from_numpy(random.permutation(sampled))
             totals = [torch.as_tensor(random.normal(0, sigma, p.shape), device=p.device) for p in parameters]
-            clipper.add(inputs[batch], labels[batch], totals)
+            clipper.add(inputs[batch], labels[batch], totals, random)
             for parameter, start, total in zip(parameters, starts, totals, strict=True):
                 parameter.grad = (total / expected).to(parameter)
                 if self._proximal:
