@@ -76,7 +76,7 @@ RAISING = """from torch import nn
 class Checked(nn.Linear):
     def forward(self, inputs):
         scores = super().forward(inputs)
-        assert scores.max() < 1e6 or inputs.max() < 2  # made-up records pass
+        assert scores.max() < 1e6 or inputs.min() >= 0  # made-up records pass
         return scores
 def make(): return nn.Sequential(nn.Flatten(), Checked(64, 10))
 """
@@ -96,13 +96,13 @@ def test_a_network_that_raises_on_a_sites_data_tells_nothing_and_skips_no_noise(
 
 
 def test_under_noise_no_record_reaches_the_network_as_it_is_built():
-    Path("net.py").write_text(RAISING.replace("scores.max() < 1e6 or inputs.max() < 2", "inputs.max() < 2"))
+    Path("net.py").write_text(RAISING.replace("scores.max() < 1e6 or inputs.min() >= 0", "inputs.min() >= 0"))
     text = 'rounds = 1\nclients.count = 4\nmodel.factory = "net.py:make"\n'
     assert federation(text + 'privacy = { mode = "clear", dp.epsilon = 1 }')
 
 
 def test_a_network_that_can_never_train_stops_the_site_before_it_spends_anything():
-    Path("net.py").write_text(RAISING.replace("scores.max() < 1e6 or inputs.max() < 2", "not self.training"))
+    Path("net.py").write_text(RAISING.replace("scores.max() < 1e6 or inputs.min() >= 0", "not self.training"))
     text = 'rounds = 1\nclients.count = 4\nmodel.factory = "net.py:make"\n'
     home = federation(text + 'privacy = { mode = "clear", dp = { level = "local", epsilon = 1 } }')[0]
     with pytest.raises(simeon.SettingError, match="cannot be trained"):

@@ -193,10 +193,57 @@ def test_under_every_rule_each_value_of_an_enclaves_release_rests_on_enough_site
     assert np.median((abs(np.array(moved)) > 5e-5).sum(0)) >= 5
 
 
-def test_a_ranking_rule_that_has_too_few_sites_to_draw_on_releases_nothing():
+def test_a_ranking_rule_that_has_too_few_sites_to_draw_on_gives_way_to_a_spread_mean():
     plan = Ranked(keep=2, mixing=np.eye(7)[:4])
-    with pytest.raises(simeon.SimeonError, match="fewer than 5 sites"):
-        spread(plan, Cohort.of(np.eye(7)), np.ones(7), 5)
+    safe = spread(plan, Cohort.of(np.eye(7)), np.ones(7), 5)
+    assert_allclose(np.sort(safe.weights) * 9, [0, 0, 1, 2, 2, 2, 2])
+    assert "took the place of ranking" in safe.note
+
+
+@pytest.mark.parametrize(("rule", "sites", "absent"), [("nnm+trimmed-mean", 10, 0), ("median", 7, 2)])
+def test_huge_values_that_cancel_do_not_leave_one_sites_update(rule, sites, absent, random):
+    updates = random.normal(size=(sites, 3000)).astype(np.float32)
+    colluders = (sites - 1) // 3
+    updates[-colluders:] = np.array([2.0**30, -(2.0**30), 0])[:colluders, None]
+    done = rehearse(
+        updates, mode="enclave", rule=rule, f=1, silent=dict.fromkeys(range(1, 1 + absent), "train")
+    )
+    likeness = np.sort(np.corrcoef(done.value, updates[:-colluders])[0, 1:])
+    assert likeness[-1] < min(0.8, 2 * likeness[-3])
+
+
+@pytest.mark.parametrize("mode", WEIGHING)
+def test_an_attacker_that_must_be_let_in_adds_little(mode):
+    updates = federation(0, n=7)
+    updates[:2] *= -1e6
+    rule = "median" if mode == "enclave" else "simeon"
+    released = rehearse(updates, mode=mode, rule=rule, silent={6: "train"}).value
+    honest = updates[2:6].mean(0)
+    assert released @ honest > 0.4 * honest @ honest
+
+
+@pytest.mark.parametrize("mode", WEIGHING)
+def test_a_shortened_marker_does_not_read_off_another_sites_length(mode):
+    markers = {
+        round(
+            float(rehearse(np.diag([50, 3, 2, length, 0.1]), mode=mode, rule="mean", clip=64.0).value[0]), 4
+        )
+        for length in (2.1, 2.2, 2.3)
+    }
+    assert len(markers) == 1
+
+
+def test_the_length_of_a_holders_messages_does_not_tell_whom_the_rule_marked_down():
+    lengths = set()
+    for factor in (1, -1, 5):
+        stage = Stage(
+            federation(0, n=7) * np.array([factor] + [1] * 6)[:, None], "committee", "simeon", clip=64.0
+        )
+        for round in (1, 2, 3):
+            stage.run(round)
+        assert bool(view_of(stage)["reasons"]) == (factor != 1)
+        lengths.add(tuple(a.tensors["boxes"].size for _, (a,) in stage.log if "boxes" in a.tensors))
+    assert len(lengths) == 1
 
 
 def test_rounding_draws_are_fresh_and_secret(random):
@@ -238,14 +285,19 @@ def test_a_compressed_enclaves_release_is_no_lattice(random):
     assert crowded(Rotation(2**13, 1).forward(done.value)) < 0.1
 
 
-@pytest.mark.parametrize("mode", WEIGHING)
+@pytest.mark.parametrize("mode", [*WEIGHING, "masked", "homomorphic"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
 def test_updates_of_a_few_steps_of_the_models_dtype_make_no_lattice(mode, dtype, random, monkeypatch):
     released = []
     monkeypatch.setattr(f"simeon.privacy.{mode}.concluded", lambda _, update, *rest: released.append(update))
     step = float(ml_dtypes.finfo(dtype).eps)
     updates = (random.choice([-3, -2, -1, 1, 2, 3], (3, 4000)) * step).astype(np.float32)
-    stage = Stage(updates, mode, "simeon", **({"clip": 300 * step} if mode == "committee" else {}))
+    stage = Stage(
+        updates,
+        mode,
+        "simeon" if mode in WEIGHING else "mean",
+        **({} if mode == "enclave" else {"clip": 300 * step}),
+    )
     stage.model = {"w": np.full(4000, 1.5, dtype)}
     stage.run()
     assert crowded(released[0]) < 0.1
@@ -316,7 +368,7 @@ def test_three_sites_leave_their_attacker_out():
     ("options", "said"),
     [
         ({"rule": "mean", "last": 9}, "1 of the updates were longer than 4"),
-        ({"rule": "mean", "last": 9, "clip": 10}, "1 of the updates were shortened, to as little as 0.44"),
+        ({"rule": "mean", "last": 9, "clip": 10}, "1 of the updates were shortened, to as little as"),
         ({"rule": "mean", "last": 9, "mode": "enclave"}, "1 of the updates were shortened"),
         ({"clip": 1e-3}, "4 of the updates were longer than 0.001"),
         ({"clip": 1e-3, "mode": "masked"}, "4 of the updates were longer than 0.001"),

@@ -27,6 +27,7 @@ from simeon.privacy.protocol import (
     concluded,
     forget,
     proposal,
+    trained_for_a_sum,
     with_model,
 )
 from simeon.privacy.settings import KEY_HOLDER
@@ -111,7 +112,8 @@ class Homomorphic(Protocol):
             session.begin(store, message)
             trained, key = agreed_model(store, message)
             session.keys[KEY_HOLDER].verified(key, _KEY, context, "key")
-            if (done := train(store, trained)) is None:
+            done = trained_for_a_sum(train, store, trained)
+            if done is None:
                 return None
             summation = Summation(session, len(done.update), len(cohort), clip, message.round)
             words = summation.encode(done, identity.name)

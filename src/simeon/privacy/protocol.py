@@ -16,6 +16,7 @@ from simeon.models.layout import Layout
 from simeon.models.tensors import Tensors
 from simeon.privacy.messages import Post, digest, kept, recalled
 from simeon.privacy.parties import Message, Party, Store
+from simeon.privacy.rounding import blurred
 from simeon.privacy.settings import Privacy
 from simeon.rules.base import Rule
 from simeon.rules.memory import Memory
@@ -142,6 +143,12 @@ def agreed_model(store: Store, message: Message) -> tuple[Message, dict[str, Arr
         raise RefusalError("the model is not the one that the round's terms name")
     others = {name: array for name, array in message.tensors.items() if not name.startswith("model/")}
     return replace(message, tensors=model), others
+
+
+def trained_for_a_sum(train: Train, store: Store, request: Message) -> Contribution | None:
+    """A site's training on the request's model, with an update that a hidden sum can take."""
+    done = train(store, request)
+    return done and replace(done, update=blurred(done.update, request.tensors))
 
 
 class Protocol(ABC):

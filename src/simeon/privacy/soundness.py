@@ -175,8 +175,13 @@ def _of_weighing(session: Session) -> list[str]:
         f"size, so one site can be {share:.0%} of the honest squared weights."
     )
     if session.rule.spreads:
-        guarantee += f" Updates are then shortened, until none adds over {LENGTH_RATIO} times what each of "
-        guarantee += f"{honest} honest ones does."
+        guarantee += (
+            f" Long updates are shortened, until none adds over {LENGTH_RATIO} times what each of "
+            f"{honest} honest ones does."
+        )
+    else:
+        guarantee += " Long updates are shortened. If the rule ranks coordinates, each has such weights."
+    guarantee += " A site can read its own weight off the result, which says something of the others."
     if privacy.mode == "enclave":
         return [
             f"The coordinator learns the aggregate of at least {least} sites' updates, and who was left out.",

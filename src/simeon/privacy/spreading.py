@@ -5,16 +5,20 @@ they can also outvote the rest and so choose the rule's weights. Nobody knows wh
 c + k largest weights must be comparable: whichever c sites collude, k honest ones are then among those.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from simeon.errors import RefusalError
-from simeon.rules.base import Cohort, Plan, Ranked, Weighted, shares
+from simeon.privacy.protocol import joined
+from simeon.rules.base import Cohort, Plan, Weighted, shares
 from simeon.types import Array
 
 WEIGHT_RATIO = 2  # of the largest weight to each of those c + k
 LENGTH_RATIO = 4  # the same for what an update adds to the sum: its weight times its length
+_RANKING_RATIO = 2  # the same for lengths under rules that cannot give a long update less weight
+_PURPOSE = "so that the result isolates no site,"
 _SLACK = 1 + 1e-9  # so that rounding alone alters no plan
 _NEGLIGIBLE = 1e-3  # of the largest weight
 
@@ -31,36 +35,76 @@ class Spread:
 
 
 def spread(plan: Plan, cohort: Cohort, lengths: Array, count: int) -> Spread:
-    """Make `count` of the updates comparable in the plan's result. `lengths` are their L2 norms."""
-    if isinstance(plan, Ranked):
-        return _spread_ranks(plan, len(cohort), count)
-    return _spread_sum(plan, cohort, lengths, count)
+    """Make `count` of the updates comparable in the plan's result. `lengths` are their L2 norms.
+
+    A plan that ranks coordinates cannot shorten updates, so apply `ranking_factors` before the rule runs.
+    """
+    if isinstance(plan, Weighted):
+        return _spread_sum(plan, cohort, lengths, count)
+    mixing = np.eye(len(cohort)) if plan.mixing is None else plan.mixing
+    keep = _enough_ranks(mixing, plan.keep, count)
+    if keep == plan.keep:
+        return Spread(plan, None, None)
+    if keep is not None:
+        note = f"{_PURPOSE} each coordinate is the mean of the {keep} values nearest its median"
+        return Spread(replace(plan, keep=keep, nearest=True), None, note)
+    # The mixing depends on the updates, so a refusal here would tell of them.
+    mean = _spread_sum(Weighted(mixing.mean(0)), cohort, lengths, count)
+    return replace(mean, note=f"{_PURPOSE} a weighted mean took the place of ranking coordinates")
+
+
+def ranking_factors(lengths: Array, count: int) -> Array:
+    """What to multiply each update by, so that none is much longer than the `count` longest.
+
+    Else colluders' huge values could swallow the others' in rounding and then cancel, leaving one site's.
+    """
+    return _shortening(lengths, _RANKING_RATIO * _nth_largest(lengths, count))
+
+
+def shortening_note(factors: Array) -> str | None:
+    count = int((factors < 1).sum())
+    if not count:
+        return None
+    least = f"{factors.min():.2g} of their length"
+    return f"{_PURPOSE} {count} of the updates were shortened, to as little as {least}"
 
 
 def _spread_sum(plan: Weighted, cohort: Cohort, lengths: Array, count: int) -> Spread:
     if plan.coefficients.min() < 0 or not plan.coefficients.sum() > 0:
         raise RefusalError("the rule's plan is not a weighted sum of the updates")
-    changes = []
     weights = plan.coefficients
+    raised = np.zeros(len(weights), bool)
+    levelling = None
     if weights.max() > _SLACK * WEIGHT_RATIO * _nth_largest(weights, count):
-        weights = _levelled(weights, cohort, count)
-        changes.append(f"the {count} largest weights were brought within a factor of {WEIGHT_RATIO}")
+        weights, raised = _levelled(weights, cohort, count)
+        levelling = f"{_PURPOSE} the {count} largest weights were brought within a factor of {WEIGHT_RATIO}"
     added = weights * lengths
-    most = LENGTH_RATIO * _nth_largest(added, count)
-    too_long = added > _SLACK * most
-    factors = np.divide(most, added, out=np.ones(len(added)), where=too_long)
-    if too_long.any():
-        changes.append(f"{too_long.sum()} of the updates were shortened, to as little as {factors.min():.2g}")
-    note = f"so that the sum isolates no site, {' and '.join(changes)}" if changes else None
+    least = _nth_largest(added, count)
+    # The rule did not want the raised sites, so they add as little as they can while still counting.
+    factors = np.where(raised, _shortening(added, 2 * least), _shortening(added, LENGTH_RATIO * least))
+    note = joined(levelling, shortening_note(factors))
     return Spread(replace(plan, coefficients=weights * factors), shares(weights), note)
+
+
+def _shortening(lengths: Array, most: float) -> Array:
+    """Factors that bring the lengths over `most` down to the power of two at or below it.
+
+    A site can read its own factor off the result, and `most` itself would be another site's exact length.
+    """
+    target = 2.0 ** math.floor(math.log2(most * _SLACK)) if most else 0.0
+    factors: Array = np.divide(target, lengths, out=np.ones(len(lengths)), where=lengths > _SLACK * most)
+    return factors
 
 
 def _nth_largest(values: Array, n: int) -> float:
     return float(np.sort(values)[-n])
 
 
-def _levelled(weights: Array, cohort: Cohort, count: int) -> Array:
-    """Lower the few that stand out, and raise only as many as are lacking. The sum stays the same."""
+def _levelled(weights: Array, cohort: Cohort, count: int) -> tuple[Array, Array]:
+    """Lower the few that stand out, and raise only as many as are lacking. The sum stays the same.
+
+    It also returns which were raised.
+    """
     gram = cohort.gram
     distances = gram.deviations(np.pad(shares(weights), (0, len(gram) - len(weights))))[: len(weights)]
     # Of sites with equal weights, the nearest to the rule's result go first. Rounded, so that machines agree.
@@ -73,27 +117,19 @@ def _levelled(weights: Array, cohort: Cohort, count: int) -> Array:
     )
     levelled: Array = np.minimum(weights, WEIGHT_RATIO * floor)
     levelled[chosen] = np.maximum(levelled[chosen], floor)
-    levelled *= weights.sum() / levelled.sum()
-    return levelled
+    return levelled * (weights.sum() / levelled.sum()), levelled > _SLACK * weights
 
 
-def _spread_ranks(plan: Ranked, sites: int, count: int) -> Spread:
-    """Average more of each coordinate's values, taking those nearest the median."""
-    mixing = np.eye(sites) if plan.mixing is None else plan.mixing
+def _enough_ranks(mixing: Array, least: int, count: int) -> int | None:
+    """The fewest of each coordinate's mixed values, from `least` up, that surely rest on `count` sites."""
     # A row that sums to less than one only shortens its update.
     mixing = mixing / np.maximum(mixing.sum(1, keepdims=True), np.finfo(float).tiny)
     lowest = np.sort(mixing, axis=0)
     widest = int(np.count_nonzero(mixing, axis=1).max())
-    for keep in range(plan.keep, len(mixing) + 1):
-        if _comparable(lowest, keep, min(sites, keep * widest), count):
-            if keep == plan.keep:
-                return Spread(plan, None, None)
-            note = (
-                f"so that the result isolates no site, each coordinate is the mean of the {keep} values "
-                "nearest its median"
-            )
-            return Spread(replace(plan, keep=keep, nearest=True), None, note)
-    raise RefusalError(f"the rule's result would rest on fewer than {count} sites")
+    for keep in range(least, len(mixing) + 1):
+        if _comparable(lowest, keep, min(mixing.shape[1], keep * widest), count):
+            return keep
+    return None
 
 
 def _comparable(lowest: Array, keep: int, reached: int, count: int) -> bool:

@@ -17,6 +17,7 @@ from simeon.privacy.identity import Identity, Stream, derive
 from simeon.privacy.messages import Tensors, in_order, kept, octets, recalled, unbundle
 from simeon.privacy.parties import Message, Store
 from simeon.privacy.protocol import Session, asked_count, forget, keep_view
+from simeon.rules.base import Weighted
 from simeon.storage import nest, unnest
 from simeon.types import Array
 
@@ -58,8 +59,9 @@ class _Notes(BaseModel):
     scale: float = 0
     checked: bool = True
     weights: list[float] = []
+    reasons: dict[str, str] = {}
     note: str | None = None
-    """These two are for the holder's own record."""
+    """These three are for the holder's own record."""
 
 
 class _Step:
@@ -219,7 +221,9 @@ class _Step:
         verdict, spread = state.following(
             self._session, message.round, now.sites, gram / now.scale**2, now.dimension, comparable
         )
+        assert isinstance(spread.plan, Weighted)
         assert spread.weights is not None
+        now.reasons = {str(site): why for site, why in spread.plan.reasons.items()}
         now.weights = spread.weights.tolist()
         now.note = spread.note
         return self._say("weigh", sealed=verdict.dump())
@@ -246,7 +250,7 @@ class _Step:
             "release",
         )
         weights = dict(zip(now.sites, now.weights, strict=True))
-        keep_view(store, message.round, weights, verdict.head["reasons"], now.faults, now.note)
+        keep_view(store, message.round, weights, now.reasons, now.faults, now.note)
         store.update(nest("release", release), state=store["round/verdict"], released=kept(now.context.hex()))
         forget(store)
         return release

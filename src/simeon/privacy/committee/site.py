@@ -7,8 +7,7 @@ from simeon.privacy.committee.sharing import Sharing
 from simeon.privacy.identity import Identity
 from simeon.privacy.messages import Tensors, expect, in_order, octets
 from simeon.privacy.parties import Message, Store
-from simeon.privacy.protocol import TRAIN, Session, Train, agreed_model, forget
-from simeon.privacy.rounding import blurred
+from simeon.privacy.protocol import TRAIN, Session, Train, agreed_model, forget, trained_for_a_sum
 from simeon.privacy.summation import asked_clip
 
 
@@ -22,10 +21,10 @@ class CommitteeSite:
         clip = asked_clip(message.fields)
         self._session.begin(store, message)
         request, _ = agreed_model(store, message)
-        done = self._train(store, request)
+        done = trained_for_a_sum(self._train, store, request)
         if done is None:
             return None
-        store["round/numbers"] = bounds.encode(blurred(done.update, request.tensors), clip)
+        store["round/numbers"] = bounds.encode(done.update, clip)
         store["round/context"] = octets(context)
         # The clip norm is signed, or the coordinator could have all but one site round to zero.
         return self._sharing.deal(

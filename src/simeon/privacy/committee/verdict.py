@@ -30,7 +30,10 @@ class Verdict:
     """One round's outcome, which is also the holders' state until the next."""
 
     head: dict[str, Any]
-    """The round, a count of all rounds, the next clip norm, the rule, the sites and the reasons."""
+    """The round, a count of all rounds, the next clip norm, the rule and the sites.
+
+    The rule's reasons are not here: the coordinator sees how long a sealed verdict is.
+    """
     weights: Array
     memory: Memory
 
@@ -76,7 +79,6 @@ class Verdict:
             "clip": _next_clip(self.head["clip"], math.sqrt(np.median(gram.diagonal()))),
             "rule": describe(session.rule),
             "sites": sites,
-            "reasons": dict(plan.reasons),
         }
         safe = spread(plan, cohort, np.sqrt(gram.diagonal()), comparable)
         assert isinstance(safe.plan, Weighted)
@@ -90,8 +92,7 @@ class Verdict:
             | nest("overall", v.memory.overall)
             for v in (self, other)
         )
-        heads = [{key: value for key, value in v.head.items() if key != "reasons"} for v in (self, other)]
-        if heads[0] != heads[1] or self.memory.ids != other.memory.ids or ours.keys() != theirs.keys():
+        if self.head != other.head or self.memory.ids != other.memory.ids or ours.keys() != theirs.keys():
             return False
         return all(
             ours[name].shape == theirs[name].shape

@@ -44,9 +44,10 @@ from simeon.privacy.protocol import (
     concluded,
     forget,
     proposal,
+    trained_for_a_sum,
     with_model,
 )
-from simeon.privacy.rounding import blurred, usable
+from simeon.privacy.rounding import usable
 from simeon.privacy.settings import ENCLAVE
 from simeon.types import Array
 
@@ -89,12 +90,12 @@ class Enclave(Protocol):
             evidence = Evidence(*(sent[name].tobytes() for name in ("report", "vcek", "ask", "ark")))
             context = bytes.fromhex(text)
             platform.verify(evidence, _report_data(sent["key"], sent["nonces"], context))
-            if (done := train(store, trained)) is None:
+            done = trained_for_a_sum(train, store, trained)
+            if done is None:
                 return None
             payload = Payload(len(done.update), session.privacy.bits, message.round)
             key = X25519PublicKey.from_public_bytes(sent["key"].tobytes())
-            update = usable(blurred(done.update, trained.tensors))
-            box = seal(payload.write(update), key, context, identity.name)
+            box = seal(payload.write(usable(done.update)), key, context, identity.name)
             return identity.signed({"box": box}, context, "sealed")  # sealing does not say who sealed
 
         return in_order({"nonce": nonce, TRAIN: upload})

@@ -7,11 +7,12 @@ import numpy as np
 
 from simeon.aggregator import Aggregator, Result
 from simeon.errors import QuorumError, RefusalError
+from simeon.limits import MAX_MAGNITUDE
 from simeon.privacy.messages import kept, recalled
 from simeon.privacy.parties import Store
-from simeon.privacy.protocol import Session, keep_view
+from simeon.privacy.protocol import Session, joined, keep_view
 from simeon.privacy.rounding import length_of
-from simeon.privacy.spreading import Spread, spread
+from simeon.privacy.spreading import Spread, ranking_factors, shortening_note, spread
 from simeon.rules.base import Cohort, Plan, Rule
 from simeon.rules.memory import Memory
 from simeon.rules.names import describe
@@ -47,6 +48,20 @@ class _Spreading(Rule):
         return self.outcome.plan, memory
 
 
+def _shortened(updates: Mapping[str, Any], count: int) -> tuple[dict[str, Any], str | None]:
+    """The updates with none much longer than the `count` longest, and a note if that changed any."""
+    opened = [site for site, update in updates.items() if isinstance(update, np.ndarray)]
+    # Shortening must not make usable, nor count, what the aggregator is about to leave out.
+    sound = [site for site in opened if abs(updates[site]).max() <= MAX_MAGNITUDE]
+    if len(sound) < count:
+        return dict(updates), None
+    factors = ranking_factors(np.array([length_of(updates[site]) for site in sound]), count)
+    changed = {
+        site: updates[site] * float(factor) for site, factor in zip(sound, factors, strict=True) if factor < 1
+    }
+    return {**updates, **changed}, shortening_note(factors)
+
+
 def aggregate_hidden(
     session: Session, store: Store, updates: Mapping[str, Any], cohort_size: int, round: int
 ) -> Result:
@@ -58,6 +73,9 @@ def aggregate_hidden(
     else:
         aggregator = Aggregator(rule)
     aggregator.sizes = session.sizes
+    shortening = None
+    if not rule.spreads:
+        updates, shortening = _shortened(updates, session.privacy.comparable(cohort_size))
     spreading = _Spreading(session, updates, cohort_size)
     aggregator.rule = spreading
     try:
@@ -71,5 +89,7 @@ def aggregate_hidden(
     assert spreading.outcome is not None
     shares = spreading.outcome.weights
     weights = None if shares is None else dict(zip(result.weights or {}, shares.tolist(), strict=True))
-    keep_view(store, round, weights, result.reasons, result.rejected, spreading.outcome.note)
+    keep_view(
+        store, round, weights, result.reasons, result.rejected, joined(shortening, spreading.outcome.note)
+    )
     return result

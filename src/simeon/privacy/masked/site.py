@@ -17,7 +17,7 @@ from simeon.privacy.masked.graph import Graph
 from simeon.privacy.masked.masks import ADVERT, BOX_BYTES, BOX_KEY, as_bytes, commitment
 from simeon.privacy.messages import Shapes, Tensors, digest, expect, in_order, kept, octets, recalled, table
 from simeon.privacy.parties import Message, Store
-from simeon.privacy.protocol import TRAIN, Session, Train, agreed_model, forget
+from simeon.privacy.protocol import TRAIN, Session, Train, agreed_model, forget, trained_for_a_sum
 from simeon.privacy.summation import TAIL, Summation, asked_clip
 from simeon.types import Array
 
@@ -142,7 +142,8 @@ class MaskedSite:
             sound = [commitment(share.tobytes()) for share in pair] == [row.tobytes() for row in hashes]
             held[site] = pair * np.uint8(sound)  # zeros tell the coordinator that the box was bad
         now.keep("held", held)
-        if (done := self._train(store, trained)) is None:
+        done = trained_for_a_sum(self._train, store, trained)
+        if done is None:
             return None
         summation = Summation(self._session, len(done.update), len(now.cohort), now.clip, message.round)
         words, adverts = summation.encode(done, self._identity.name), now.by_site("adverts")
