@@ -1,6 +1,8 @@
 """`simeon run` and `sweep` show no result that is stale, or that no round trained."""
 
 import os
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -136,3 +138,69 @@ def test_a_sweep_fails_if_a_cell_never_trained_and_keeps_the_others(command):
     assert (done.code, done.out) == (1, "")
     assert "attack 'ruin': no round trained under simeon" in done.err
     assert [row.rule for row in read_rows(Path("runs/s"))] == ["mean"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "privacy.mode = 'masked'\nserver.optimizer = 'adam'",
+        "privacy = { mode = 'masked', bits = 8 }",
+        "privacy.mode = 'committee'",
+        "privacy.mode = 'enclave'",
+        "privacy.mode = 'homomorphic'",
+    ],
+)
+def test_a_run_whose_sites_all_diverge_in_secret_fails(command, settings):
+    Path("e.toml").write_text(SMALL + f"rules = ['mean']\ntraining.learning_rate = 1e30\n{settings}")
+    done = command("run", "e.toml")
+    assert (done.code, done.out) == (1, "")
+    assert "no round trained under mean" in done.err
+    assert "failed or diverged" in " ".join(done.err.split())
+    assert not Path("runs/e/mean/model.safetensors").exists()
+    assert Record.read(Path("runs/e/mean/record.jsonl")).measures == []
+
+
+@pytest.mark.parametrize("rate", ["training", "server"])
+def test_a_run_whose_steps_are_too_small_to_move_the_model_fails(command, rate):
+    Path("e.toml").write_text(SMALL + f"{rate}.learning_rate = 1e-30")
+    done = command("run", "e.toml")
+    assert (done.code, "did not move" in " ".join(done.err.split())) == (1, True)
+
+
+def test_a_sweep_whose_sites_all_diverge_in_secret_fails(command):
+    settings = "training.learning_rate = 1e30\nprivacy.mode = 'masked'\nsweep.rules = ['mean']"
+    Path("s.toml").write_text(SMALL + settings)
+    done = command("sweep", "s.toml", "--jobs", "1")
+    assert (done.code, "did not move" in " ".join(done.err.split())) == (1, True)
+
+
+@pytest.mark.parametrize(("parts", "refused"), [([""], True), (["train", "test"], False)])
+def test_a_run_that_held_out_other_images_is_reported_but_not_trained_on(command, parts, refused):
+    for part, shade in product(parts, range(20)):
+        folder = Path("images", part, "ab"[shade % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (2, 2), (shade, shade, shade)).save(folder / f"{shade}.bmp")
+    Path("e.toml").write_text(SMALL + "data = { name = 'images', path = 'images' }")
+    assert [command("run", "e.toml", "--set", f"rounds={rounds}").code for rounds in (1, 2)] == [0, 0]
+    path = Path("runs/e/simeon/record.jsonl")
+    record = Record.read(path)
+    settings = record.header["experiment"]  # all that 0.1.0 had in an identity
+    record.header["identity"] = {key: record.header["identity"][key] for key in settings}
+    record.write(path)
+    done = command("run", "e.toml", "--set", "rounds=3")
+    assert (done.code, "held out other images" in " ".join(done.err.split())) == (int(refused), refused)
+    assert (Record.read(path) == record) == refused
+    assert command("report", "runs/e").code == 0
+
+
+def test_a_run_does_not_go_on_from_a_record_with_a_gap(command):
+    Path("e.toml").write_text(SMALL)
+    assert command("run", "e.toml").code == 0
+    path = Path("runs/e/simeon/record.jsonl")
+    record = Record.read(path)
+    second = record.rounds[1]
+    record.rounds = [second, replace(second, number=3)]  # a kill left the third without its checkpoint
+    record.write(path)
+    done = command("run", "e.toml", "--set", "rounds=4")
+    assert (done.code, "round 2 in place of 1" in " ".join(done.err.split())) == (1, True)
+    assert Record.read(path) == record

@@ -411,3 +411,20 @@ def test_a_federation_in_which_no_round_trained_fails_and_has_no_model(federate)
     with pytest.raises(simeon.SimeonError, match=r"no round trained.*needs at least 3"):
         train()
     assert not list(Path("fed/run").glob("*/model.safetensors"))
+
+
+def test_a_federation_whose_sites_all_diverge_in_secret_fails_and_nobody_has_a_model(federate):
+    federate(
+        'clients.count = 4\nrules = "mean"\ntraining.learning_rate = 1e30', "--set", "privacy.mode=masked"
+    )
+    with pytest.raises(simeon.SimeonError, match=r"no round trained.*diverged"):
+        train()
+    assert not list(Path("fed").rglob("model.safetensors"))
+
+
+def test_compression_leaves_a_federations_frozen_layer_alone(federate):
+    layers = "nn.Flatten(), nn.LayerNorm(64).requires_grad_(False), nn.Linear(64, 10)"
+    Path("net.py").write_text(f"from torch import nn\ndef make(): return nn.Sequential({layers})")
+    federate('clients.count = 3\nprivacy.bits = 4\nmodel.factory = "net.py:make"')
+    train()
+    assert (set(model()["1.weight"]), set(model()["1.bias"])) == ({1}, {0})

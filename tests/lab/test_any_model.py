@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from simeon.federation.record import Record
+from simeon.lab.frozen import frozen_tensors
 
 NETWORK = """
 import torch
@@ -43,3 +44,74 @@ def test_a_masked_network_trains_and_keeps_its_buffers(command, tmp_path, mode):
     assert model["mask"].tolist() == [0] * 10 + [-torch.inf] * 2
     assert model["rotations"].tolist() == [1j, -1j]
     assert Record.read(tmp_path / "out/run/record.jsonl").rounds[-1].metrics["accuracy"] > 0.7
+
+
+PARTLY_FROZEN = """
+import torch
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = torch.nn.LayerNorm(64).requires_grad_(False)
+        self.norm = torch.nn.BatchNorm1d(64)
+        self.head = torch.nn.Linear(64, 10)
+        self.register_buffer("constant", torch.tensor([0.5]))
+        self.register_buffer("seen", torch.zeros(1))
+
+    def forward(self, inputs):
+        if self.training:
+            self.seen.data += 1
+        return self.head(self.norm(self.frozen(inputs.flatten(1)))) * self.constant
+"""
+
+
+@pytest.mark.parametrize(
+    "blur",
+    [
+        "privacy.bits = 4",
+        "privacy = { mode = 'masked', bits = 8 }",
+        "privacy.dp = { level = 'central', epsilon = 3 }",
+        "privacy.dp = { level = 'local', epsilon = 3 }",
+        "clients.noise = 0.01\nserver.optimizer = 'adam'",
+    ],
+)
+def test_noise_and_rounding_leave_alone_what_no_site_trains(command, tmp_path, blur):
+    (tmp_path / "net.py").write_text(PARTLY_FROZEN)
+    settings = "rounds = 2\nmodel.factory = 'net.py:Network'\nclients.count = 4\ntraining.steps = 3\n"
+    (tmp_path / "run.toml").write_text(f"{settings}rules = ['mean']\n{blur}")
+    done = command("run", "run.toml", "-o", "out")
+    assert done.code == 0, done.err
+    model = load_file(tmp_path / "out/mean/model.safetensors")
+    kept = [model[name].unique().tolist() for name in ("frozen.weight", "frozen.bias", "constant")]
+    assert kept == [[1], [0], [0.5]]
+    assert all(model[name].any() for name in ("norm.running_mean", "norm.bias", "seen"))
+
+
+class Writer(torch.nn.Linear):
+    """It writes to what it does not train in several ways, none of which need show in a trial's values."""
+
+    def __init__(self):
+        super().__init__(3, 2)
+        self.unreached = torch.nn.BatchNorm1d(3)
+        self.average = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+        for name in ("constant", "peak", "replaced"):
+            self.register_buffer(name, torch.tensor([9.0]))
+
+    def forward(self, inputs):
+        self.peak.clamp_(min=inputs.max())
+        self.replaced = self.replaced.maximum(inputs.max())
+        self.average.data *= 0.9
+        return super().forward(inputs)
+
+
+def test_only_what_training_never_writes_to_counts_as_frozen():
+    network = Writer()
+    network.bias.requires_grad_(False)
+    assert frozen_tensors(network, (3,)) == {"bias", "constant"}
+    assert network.average == 1
+
+
+def test_a_network_that_cannot_be_tried_has_all_its_buffers_federated():
+    network = Writer()
+    network.bias.requires_grad_(False)
+    assert frozen_tensors(network, (5,)) & {"bias", "constant", "peak"} == {"bias"}

@@ -56,9 +56,8 @@ class RemoteRun(Run):
     ) -> None:
         experiment = roster.experiment
         network = build_network(experiment.model, blank_dataset(app.encoding), experiment.seed)
-        super().__init__(
-            roster, experiment.rules[0], weights_of(network), protocol_of(app.session(roster)), app.encoding
-        )
+        protocol = protocol_of(app.session(roster))
+        super().__init__(roster, experiment.rules[0], network, weights_of(network), protocol, app.encoding)
         self.header["privacy"] = app.statement
         self._names = {keys.as_registered(m.key): name for name, m in app.members.parties.items() if m.key}
         self._grid, self._operator, self._check = grid, operator, check

@@ -1,7 +1,7 @@
 """The one round loop."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,17 @@ from simeon.aggregator import Aggregator, Result
 from simeon.errors import QuorumError
 from simeon.federation.record import Round
 from simeon.federation.server import Server
+from simeon.models.entries import is_trainable
 from simeon.privacy.messages import Post
 from simeon.privacy.parties import Carrier
 from simeon.privacy.protocol import Protocol
 from simeon.storage import nest, unnest
 from simeon.types import Array
+
+_NO_CHANGE = (
+    "the model did not move: the steps are too small, or the sites' training failed or diverged. "
+    "A site that hides its update then sends zeros, and logs the cause"
+)
 
 
 def conclude(number: int, aggregate: Callable[[], Result]) -> tuple[Result | None, Round]:
@@ -39,6 +45,11 @@ def conclude(number: int, aggregate: Callable[[], Result]) -> tuple[Result | Non
     )
 
 
+def _has_moved(model: Mapping[str, Array], following: Mapping[str, Array]) -> bool:
+    """Whether any weight differs. A counter or a mask is no weight."""
+    return any(not np.array_equal(following[name], old) and is_trainable(old) for name, old in model.items())
+
+
 @dataclass
 class Coordinator:
     """Holds the global model. Its random choices depend on the seed and the round alone."""
@@ -49,6 +60,8 @@ class Coordinator:
     server: Server = field(default_factory=Server)
     per_round: int | None = None
     seed: int = 0
+    frozen: frozenset[str] = frozenset()
+    """The tensors that stay as they are, whatever noise or rounding the aggregate has in them."""
     round: int = 0
     moments: dict[str, Array] = field(default_factory=dict)
     store: dict[str, Array] = field(default_factory=dict)
@@ -65,10 +78,20 @@ class Coordinator:
         result, entry = conclude(
             number, lambda: self.protocol.collect(post, cohort, self.model, self.aggregator, self.store)
         )
-        if result is not None:
-            self.model, self.moments = self.server.step(self.model, result.value, self.moments)
+        if result is not None and not self._step(result.value):
+            entry = replace(entry, skipped=_NO_CHANGE)
         self.round = number
         return entry
+
+    def _step(self, aggregate: Mapping[str, Array]) -> bool:
+        """Follow the aggregate, and say whether that moved the model. Momentum alone does not move it."""
+        aggregate = dict(aggregate) | {name: self.model[name] for name in self.frozen}
+        following, moments = self.server.step(self.model, aggregate, self.moments)
+        if not (_has_moved(self.model, aggregate) and _has_moved(self.model, following)):
+            return False
+        self.model = following
+        self.moments = moments
+        return True
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
         header, memory = self.aggregator.snapshot()

@@ -42,15 +42,22 @@ class Journal:
             except (KeyError, TypeError, IndexError, ValueError) as error:
                 raise FileError(f"the checkpoint {self._checkpoint} is damaged: {error!r}") from error
             extra = unnest("extra", arrays)
-            self.record.rounds = Record.read(self._log).rounds[: coordinator.round]
-            if len(self.record.rounds) < coordinator.round:
-                raise FileError(
-                    f"{self._log} ends before round {coordinator.round}, which the checkpoint has"
-                )
+            self.record.rounds = self._read_until(coordinator.round).rounds
         self.record.write(self._log)
         if self._keep:
             self._save(coordinator, extra)
         return extra
+
+    def _read_until(self, last: int) -> Record:
+        """The record, cut back to that round. Every round is committed in turn, so a gap is damage."""
+        record = Record.read(self._log)
+        rounds = record.rounds[:last]
+        for number, entry in enumerate(rounds, 1):
+            if entry.number != number:
+                raise FileError(f"{self._log} is damaged: it has round {entry.number} in place of {number}")
+        if len(rounds) < last:
+            raise FileError(f"{self._log} ends before round {last}, which the checkpoint has")
+        return Record(record.header, rounds)
 
     def commit(self, entry: Round, coordinator: Coordinator, extra: Mapping[str, Array]) -> None:
         """`extra` is whatever else must stay in step with the coordinator, such as simulated sites."""
@@ -76,12 +83,12 @@ class Journal:
         if number not in kept or number >= latest:
             earlier = ", ".join(str(n) for n in sorted(kept) if n < latest) or "none"
             raise SettingError(f"cannot roll back to round {number}; the earlier rounds kept are: {earlier}")
-        folder, record = self._log.parent, Record.read(self._log)
+        folder, record = self._log.parent, self._read_until(number)
         aside = Path(tempfile.mkdtemp(prefix=f"after-round-{number}-", dir=folder))
         for path in (self._checkpoint, self._log):
             copy_file(path, aside / path.name)
         copy_file(kept[number], self._checkpoint)
-        Record(record.header, record.rounds[:number]).write(self._log)
+        record.write(self._log)
         for path in [*folder.glob("model.*"), *(path for n, path in kept.items() if n > number)]:
             path.rename(aside / path.name)
         return aside

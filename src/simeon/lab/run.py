@@ -5,15 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from simeon.aggregator import Aggregator
-from simeon.experiment.schema import RuleChoice
+from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.coordinator import Coordinator
 from simeon.federation.record import Record, Round
 from simeon.lab.adversary import Adversary
+from simeon.lab.frozen import frozen_tensors
 from simeon.lab.roster import Roster
 from simeon.models.layout import Layout
 from simeon.privacy.parties import Message
 from simeon.privacy.protocol import Protocol
+from simeon.privacy.settings import WHOLE
 from simeon.privacy.soundness import statement
 from simeon.storage import nest, unnest
 from simeon.types import Array
@@ -23,11 +27,18 @@ Tuned = tuple[str, Mapping[str, Array] | None, dict[str, float | None]]
 _ADVERSARY = "adversary"
 
 
+def _blurs(experiment: Experiment) -> bool:
+    """Whether noise or rounding reaches tensors that no site changed. Otherwise they come through exactly."""
+    privacy = experiment.privacy
+    return bool(privacy.bits != WHOLE or (privacy.dp and privacy.dp.by_client) or experiment.clients.noise)
+
+
 class Run(ABC):
     def __init__(
         self,
         roster: Roster,
         rule: RuleChoice,
+        network: nn.Module,
         model: dict[str, Array],
         protocol: Protocol,
         encoding: dict[str, Any],
@@ -41,8 +52,9 @@ class Run(ABC):
         }
         self.estimate = protocol.estimate(Layout.of(model).dimension)
         aggregator, sampled = Aggregator(session.rule, sizes=session.sizes), experiment.clients.per_round
+        frozen = frozen_tensors(network, tuple(encoding["shape"])) if _blurs(experiment) else frozenset()
         self.coordinator = Coordinator(
-            model, aggregator, protocol, experiment.server, sampled, experiment.seed
+            model, aggregator, protocol, experiment.server, sampled, experiment.seed, frozen
         )
         self.adversary = Adversary(roster, lambda: self.coordinator.aggregator)
         self.stores: dict[str, dict[str, Array]] = {}
@@ -66,15 +78,16 @@ class Run(ABC):
     @abstractmethod
     def fine_tune(self) -> Iterator[Tuned]: ...
 
-    def rounds(self) -> Iterator[Round]:
-        """Play the rounds that remain."""
+    def rounds(self, untrained: bool = False) -> Iterator[Round]:
+        """Play the rounds that remain. An `untrained` model is not assessed until a round has moved it."""
         experiment = self.experiment
         while self.coordinator.round < experiment.rounds:
             self.adversary.attackers = []
             entry = self.coordinator.run_round(self, self.sites(self.coordinator.round + 1))
             entry = self.observe(replace(entry, attackers=self.adversary.attackers))
             due = entry.number % experiment.evaluate_every == 0 or entry.number == experiment.rounds
-            yield self.assess(entry) if due else entry
+            untrained = untrained and entry.skipped is not None
+            yield self.assess(entry) if due and not untrained else entry
 
     def run(self) -> Record:
         """Play them all, in memory."""

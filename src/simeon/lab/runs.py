@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from simeon.federation.record import Record, Round, subfolder
 from simeon.lab.fingerprint import DATA, NETWORK, fingerprint, forget_loaded
 from simeon.lab.run import Run
 from simeon.lab.simulation import Simulation
+from simeon.lab.sources.own import check_same_split, split_of
 from simeon.models.files import write_model
 from simeon.storage import Format, occupied, write_text
 
@@ -62,7 +62,7 @@ def run_experiment(
     """
     if len({subfolder(rule.shown).lower() for rule in experiment.rules}) < len(experiment.rules):
         raise SettingError("two rules' labels differ only in case or punctuation, and would share a folder")
-    whole = _identity(experiment, simulated=start is Simulation)
+    whole = _identity(experiment, simulated=start is Simulation) | split_of(experiment.data)
     del whole["training"]["fine_tune"]  # it comes after the rounds, and so may change
     identities = {
         rule.shown: whole | {"rules": own, "rounds": None}
@@ -96,9 +96,7 @@ def _train(run: Run, journal: Journal, place: Path, on_round: Callable[[str, Rou
     for entry in journal.record.rounds:
         on_round(rule, entry)
     try:
-        for entry in run.rounds():
-            if entry.skipped is not None and not has_trained(journal.record):
-                entry = replace(entry, metrics={}, sites={})
+        for entry in run.rounds(untrained=not has_trained(journal.record)):
             journal.commit(entry, run.coordinator, run.snapshot())
             on_round(rule, entry)
     except RoundError:  # a spent budget, say, ends a run for good; and a lost round changed no weight
@@ -136,3 +134,5 @@ def _check_resumable(record: Record, identities: dict[str, Any], rounds: int, fo
             f"{folder} holds a run of a different experiment ({'; '.join(sorted(changes))}): "
             f"choose another folder with -o, or delete that one{hint}"
         )
+    if record.rounds:
+        check_same_split(stored, any_rule, folder)

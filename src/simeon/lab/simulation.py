@@ -30,7 +30,8 @@ class Simulation(Run):
         roster = Roster(experiment.for_sites(len(data.sites)) if data.sites else experiment, list(data.sites))
         self.population = population = Population(roster, data)
         protocol, identities = staged(roster.experiment.session(rule, population.sizes), roster.names)
-        super().__init__(roster, rule, population.initial, protocol, data.encoding)
+        network = population.examiner.runner.network
+        super().__init__(roster, rule, network, population.initial, protocol, data.encoding)
         if not experiment.privacy.exposed:
             self.header["privacy"].insert(0, _STAGED)
         self._sites = [protocol.site(identities.get(name), self._train) for name in roster.names]

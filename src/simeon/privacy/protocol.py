@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from simeon.privacy.identity import Identity, PublicIdentity
 
 Weights = Mapping[str, Array]
-_NO_CHANGE = "the model did not move: a site whose training fails or diverges sends zeros, and logs the cause"
 TRAIN = "train"  # the step, in every mode, whose tensors are the global model
 
 
@@ -199,6 +198,4 @@ def concluded(
     except ModelError as error:
         raise QuorumError(str(error), dict(rejected.items())) from None
     store.update(nest("alarm", memory.overall))
-    if not update.any():
-        note = joined(note, _NO_CHANGE)
     return Result(following, None, dict(rejected), alarm=alarm, note=note)
