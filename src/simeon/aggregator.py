@@ -22,7 +22,7 @@ from simeon.rules.base import Cohort, Plan, Rule, Weighted
 from simeon.rules.chain import Chain
 from simeon.rules.memory import Memory
 from simeon.rules.names import describe, rebuild, resolve, title
-from simeon.storage import Format, PathLike, from_unchecked, nest, unnest
+from simeon.storage import Contents, Format, PathLike, from_unchecked, nest, unnest
 from simeon.types import Array, ClientId, Model
 
 Updates = Mapping[Any, Model] | Iterable[Model]
@@ -87,6 +87,11 @@ class Aggregator:
     listed counts as the smallest that is.
     """
 
+    # What `simeon aggregate` keeps in a state, and `save` must hand on: its history of rounds, and
+    # the means to do the last one again.
+    _rounds: Any = None
+    _before: Contents | None = None
+
     def __init__(
         self, rule: str | Rule = "simeon", *, f: int | None = None, sizes: Mapping[Any, float] | None = None
     ) -> None:
@@ -138,6 +143,7 @@ class Aggregator:
         """As `simeon.aggregate`, and remember the round. One that is refused changes nothing."""
         with self._lock:
             result, self._memory = self._round(updates, base, examples, remembered=True)
+            self._before = None
         return result
 
     def preview(
@@ -285,17 +291,28 @@ class Aggregator:
 
     def save(self, path: PathLike) -> None:
         """Write the rule, its memory, the sizes and the bans to one file, atomically."""
-        STATE.save(path, *self.snapshot())
+        header, arrays = self.snapshot()
+        if self._rounds is not None:
+            header["rounds"] = self._rounds
+        if self._before is not None:
+            header["before"] = self._before[0]
+            arrays |= nest("before", self._before[1])
+        STATE.save(path, header, arrays)
 
     @classmethod
     def load(cls, path: PathLike, rule: Rule | None = None) -> Self:
         """Read what `save` wrote. A rule of your own must be passed again."""
         try:
-            return cls.restore(*STATE.load(path), rule)
+            header, arrays = STATE.load(path)
+            aggregator = cls.restore(header, arrays, rule)
         except SettingError:
             raise
         except (KeyError, TypeError, IndexError, ValueError) as error:
             raise FileError(f"{path} is damaged: {error!r}") from error
+        aggregator._rounds = header.get("rounds")
+        if "before" in header:
+            aggregator._before = header["before"], unnest("before", arrays)
+        return aggregator
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}

@@ -106,7 +106,7 @@ BAD_FILES = [
     (".pt", lambda path: torch.save({"w": Trap()}, path), "other than tensors"),
     (".pt", lambda path: torch.save(torch.nn.Linear(1, 1), path), "state_dict()"),
     (".pt", lambda path: torch.save([1, 2], path), "not a state dict"),
-    (".pt", lambda path: torch.save({"w": torch.zeros(1).expand(10**15)}, path), "missing"),
+    (".pt", lambda path: torch.save({"w": torch.zeros(1).expand(10**15)}, path), "far more than"),
 ]
 
 

@@ -24,6 +24,9 @@ NESTINGS = {
     "lightning": lambda weights: {"epoch": 7, "state_dict": weights, "optimizer": {"m": torch.ones(2)}},
     "deep": lambda weights: {"model": {"state_dict": weights, "arch": "mlp"}, "rng": torch.zeros(3)},
     "own name": lambda weights: {"net": weights, "optimizer": {"state": {0: {"m": torch.ones(2)}}}},
+    "with a loss": lambda weights: {"net": weights, "loss": torch.tensor(0.5), "rng": torch.ones(9).byte()},
+    "deep, with scores": lambda weights: {"a": {"b.c": weights}, "losses": torch.ones(3), "n": torch.ones(1)},
+    "model is a setting": lambda weights: {"model": {"width": 4}, "net": weights},
     "flat": lambda weights: {**weights, "epoch": 7, "best": 0.1, "config": {"width": 4}},
     "with an average": lambda weights: {"model": weights, "ema": {"w": torch.zeros(4)}, 3: None},
 }
@@ -58,6 +61,95 @@ def test_a_checkpoint_changes_only_in_its_weights(command, nesting):
     done = command("aggregate", *sites(), "--base", "g.ckpt", "-o", "g.ckpt", *MEAN)
     assert "Kept as in the base" in done.out
     assert repr(torch.load("g.ckpt", weights_only=True)) == repr(nest(filled(2)))
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_sites_may_send_whole_checkpoints(command, nesting):
+    nest = NESTINGS[nesting]
+    files = [save(nest(filled(i)), f"{i}.pt") for i in (1, 2, 3)]
+    assert (
+        command("aggregate", *files, "--base", save(nest(filled(0)), "g.pt"), "-o", "g.pt", *MEAN).code == 0
+    )
+    assert repr(torch.load("g.pt", weights_only=True)) == repr(nest(filled(2)))
+
+
+@pytest.mark.parametrize("with_base", [False, True])
+@pytest.mark.parametrize(
+    ("nest", "cause"),
+    [
+        (lambda i: {"net": filled(i), "prompt": torch.ones(3)}, "either could be the model"),
+        (lambda i: {"encoder": filled(i), "decoder": filled(i)}, "either could be the model"),
+        (lambda i: {"nets": [filled(i)], "loss": torch.tensor(0.5)}, "in a list"),
+        (lambda i: {"model": filled(i), "critic": filled(i)}, "most sites changed tensor 'critic/w'"),
+        (lambda i: {"model": filled(i), "prompt": filled(i)["w"]}, "most sites changed tensor 'prompt'"),
+    ],
+)
+def test_trained_weights_are_never_ignored(command, nest, cause, with_base):
+    files = [save(nest(i), f"{i}.pt") for i in (1, 2, 3)]
+    base = ["--base", save(nest(0), "g.pt")] * with_base
+    done = command("aggregate", *files, *base, "-o", "next.pt")
+    assert (done.code, cause in done.err, Path("next.pt").exists()) == (1, True, False)
+
+
+def test_training_state_and_one_sites_changes_beside_the_model_stop_no_round(command):
+    def checkpoint(i):
+        optimiser = {"state": {0: filled(i)}, "param_groups": []}
+        return {"model": filled(i), "teacher": filled(i == 3), "model_ema": filled(i), "o": optimiser}
+
+    files = [save(checkpoint(i), f"{i}.pt") for i in (1, 2, 3)]
+    command("aggregate", *files, "--base", save(checkpoint(0), "g.pt"), "-o", "g.pt", *MEAN)
+    assert repr(torch.load("g.pt", weights_only=True)) == repr(checkpoint(0) | {"model": filled(2)})
+
+
+@pytest.mark.parametrize(
+    ("sent", "banned"),
+    [
+        ({"b": torch.ones(2)}, True),
+        ({"b": torch.full((2,), torch.nan)}, False),
+        ({"b": torch.ones(3)}, False),
+        ({"b": torch.ones(2), "unknown": torch.ones(2)}, False),
+    ],
+)
+def test_sites_that_are_left_out_have_no_say_in_what_is_sent(command, sent, banned):
+    bias = {"b": torch.zeros(2)}
+    others = [save(sent, f"other-{i}.pt") for i in range(4)]
+    bans = [f"--ban=other-{i}" for i in range(4)] * banned
+    base = save(filled(0) | bias, "g.pt")
+    command("aggregate", *sites(**bias), *others, *bans, "--base", base, "-o", base, *MEAN)
+    assert repr(torch.load(base, weights_only=True)) == repr(filled(2) | bias)
+
+
+def test_a_site_that_trains_what_most_do_not_send_is_named(command):
+    files = [*sites(), save(filled(2) | {"b": torch.ones(2)}, "more.pt")]
+    base = save(filled(0) | {"b": torch.zeros(2)}, "g.pt")
+    report = json.loads(command("aggregate", *files, "--base", base, "-o", base, *MEAN, "--json").out)
+    assert (report["kept"], list(report["reasons"])) == (["b"], ["more"])
+
+
+def test_a_small_file_of_vast_views_is_left_out(command):
+    vast = save({"w": torch.ones(1).expand(10**12)}, "vast.pt")
+    done = command("aggregate", *sites(), vast, "-o", "next.pt", "--state", "state", "--json")
+    assert list(json.loads(done.out)["rejected"]) == ["vast"]
+
+
+@pytest.mark.parametrize(("base", "names"), [("g.pt", "w"), ("g.pt", "wb"), ("g.safetensors", "wb")])
+def test_a_frozen_copy_of_the_model_is_kept(command, base, names):
+    def network(prefix, value):
+        tensors = {"w": torch.full((2, 2), value), "b": torch.full((2,), value)}
+        return {f"{prefix}.{name}": tensors[name] for name in names}
+
+    files = [save(network("student", value), f"{value}.pt") for value in (1.0, 2.0, 3.0)]
+    save(network("student", 9.0) | network("teacher", 9.0), base)
+    command("aggregate", *files, "--base", base, "-o", "next.pt", *MEAN)
+    expected = network("student", 2.0) | network("teacher", 9.0)
+    torch.testing.assert_close(torch.load("next.pt", weights_only=True), expected)
+
+
+def test_weights_that_share_their_storage_move_together(command):
+    table = torch.zeros(2, 3)
+    files = [save({"embed": table + i}, f"{i}.pt") for i in (1, 2, 3)]
+    command("aggregate", *files, "--base", save({"embed": table, "head": table}, "g.pt"), "-o", "g.pt", *MEAN)
+    torch.testing.assert_close(torch.load("g.pt", weights_only=True), {"embed": table + 2, "head": table + 2})
 
 
 def test_a_state_dict_keeps_its_modules_versions(command):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support import state_dicts
@@ -81,10 +82,109 @@ def test_a_base_that_is_put_back_can_go_through_its_rounds_again(aggregate):
     assert ends[0] == ends[1] != start
 
 
-def test_one_new_file_makes_a_new_round(command, aggregate):
+def test_the_last_round_with_a_corrected_file_is_still_that_round(command, aggregate):
+    corrected = *sites(0)[1:], sites(1)[0]
+    options = "--base", MODEL, "-o", "next.npz", *STATE
+    start = stored()
+    command("aggregate", *corrected, *options)
+    expected = stored()
+    restore(start)
+    aggregate(0, *options)
+    assert json.loads(command("aggregate", *corrected, *options, "--json").out)["repeat"]
+    assert stored() == expected
+    restore(start)
     aggregate(0, *IN_PLACE, *STATE)
-    done = command("aggregate", *sites(0)[1:], sites(1)[0], *IN_PLACE, *STATE, "--json")
+    model = Path(MODEL).read_bytes()
+    assert command("aggregate", *corrected, *IN_PLACE, *STATE).code == 1
+    assert Path(MODEL).read_bytes() == model
+
+
+@pytest.mark.parametrize("options", [IN_PLACE, (*IN_PLACE, *STATE)])
+def test_files_that_are_mostly_old_cannot_roll_the_model_back(command, aggregate, options):
+    for seed in range(3):
+        aggregate(seed, *options)
+    before = stored()
+    Path("more").mkdir()
+    for site, model in state_dicts(0).items():
+        np.savez(f"more/{site}.npz", **model)
+        save_file(model | {"bias": model["bias"] * np.nan}, f"more/spoilt-{site}.safetensors")
+    for files in (
+        sites(0)[:-1],
+        sites(0)[:3] + sites(1)[3:6] + sites(7)[6:],
+        sorted(Path("more").glob("*.npz")),
+        sites(0)[:3] + sorted(Path("more").glob("spoilt-*")),
+    ):
+        done = command("aggregate", *files, *options)
+        assert (done.code, "in an earlier round" in done.err, stored()) == (1, True, before)
+
+
+@pytest.mark.parametrize("count", [2, 3, 9])
+def test_a_site_that_resends_its_file_is_named_and_blocks_no_round(command, aggregate, count):
+    options = *IN_PLACE, *STATE, "--rule", "mean", "--json"
+    for site in range(count):  # all alike, so that one site holds every file of the first round
+        save_file(state_dicts(0)["site-0"], f"site-{site}.safetensors")
+    command("aggregate", *Path().glob("site-*"), *options)
+    for seed in (1, 2):
+        report = json.loads(command("aggregate", sites(0)[0], *sites(seed)[1:count], *options).out)
+        assert (report["repeat"], len(report["weights"])) == (False, count)
+        assert "an earlier round" in report["reasons"]["site-0"]
+
+
+def test_banned_sites_that_resend_their_files_block_no_round(command, aggregate):
+    aggregate(0, *IN_PLACE, *STATE)
+    bans = [f"--ban=site-{i}" for i in range(6)]
+    done = command("aggregate", *sites(0)[:6], *sites(1)[6:], *IN_PLACE, *STATE, *bans, "--json")
     assert not json.loads(done.out)["repeat"]
+
+
+def test_the_history_is_bounded(aggregate, monkeypatch):
+    monkeypatch.setattr("simeon.cli.history._REMEMBERED_FILES", 18)
+    for seed in range(4):
+        aggregate(seed, *IN_PLACE, *STATE)
+    assert [aggregate(seed, *IN_PLACE, *STATE).code for seed in (2, 0)] == [1, 0]
+
+
+def test_a_program_that_edits_the_state_keeps_its_history(aggregate):
+    options = "--base", MODEL, "-o", "next.npz", *STATE
+    aggregate(0, *options)
+    start = stored()
+    aggregate(1, *options, "--ban", "site-2", "--forget", "site-3", "--size", "site-4=5")
+    expected = stored()
+    restore(start)
+    aggregate(1, *options)
+    aggregator = simeon.Aggregator.load("state")
+    aggregator.ban("site-2")
+    aggregator.forget("site-3")
+    aggregator.sizes = {"site-4": 5}
+    aggregator.save("state")
+    assert aggregate(0, *options).code == 1
+    assert "already aggregated" in aggregate(1, *options).err
+    assert stored() == expected
+
+
+def test_a_round_that_a_program_has_followed_cannot_be_done_again(aggregate):
+    options = "-o", "next.npz", *STATE
+    aggregate(0, *options)
+    aggregator = simeon.Aggregator.load("state")
+    aggregator.aggregate(state_dicts(1))
+    aggregator.save("state")
+    assert "in an earlier round" in aggregate(0, *options).err
+    assert aggregate(2, *options).code == 0
+
+
+def test_a_ban_outlives_a_round_that_is_refused(command, aggregate):
+    def refused(name):
+        done = command("aggregate", *sites(1)[:3], *IN_PLACE, *STATE, "--ban", name)
+        assert done.code == 1
+        return done.err
+
+    assert ("The ban was not saved" in refused("site-0"), Path("state").exists()) == (True, False)
+    aggregate(0, *IN_PLACE, *STATE)
+    model = Path(MODEL).read_bytes()
+    assert ("The ban was not saved" in refused("misspelt"), banned()) == (True, [])
+    assert ("Only the ban was saved" in refused("site-0"), banned()) == (True, ["site-0"])
+    assert Path(MODEL).read_bytes() == model
+    assert "already aggregated" in aggregate(0, *IN_PLACE, *STATE).err
 
 
 def test_a_round_done_again_with_a_ban_or_a_late_site_is_as_if_done_so_at_first(command, aggregate):

@@ -12,14 +12,31 @@ from typing import Any
 
 from simeon.aggregator import STATE, Aggregator
 from simeon.cli.history import RECEIPT, History, Receipt, digest, weights_digest
-from simeon.errors import FileError, ModelError, SettingError, unknown
-from simeon.models.checkpoints import left_behind, next_file, unsent, without
+from simeon.errors import FileError, ModelError, SettingError, SimeonError, unknown
+from simeon.models.checkpoints import (
+    check_nothing_ignored,
+    left_behind,
+    next_file,
+    overruled,
+    unsent,
+    without,
+)
 from simeon.models.files import ModelFile, codec, read_file, read_replies
+from simeon.models.screening import Unusable
 from simeon.rules.names import resolve, title
-from simeon.storage import beside, digest_of, locked, recover, replacing, stamp_of
+from simeon.storage import beside, locked, recover, replacing, stamp_of
 
 Report = dict[str, Any]
 """What `--json` prints of a round."""
+Replies = Mapping[str, ModelFile | Unusable]
+
+
+class _AppliedError(SettingError):
+    """The round has been done, and its base is gone."""
+
+
+class _UnknownSiteError(SettingError):
+    """An option names a site that there is no sign of."""
 
 
 @dataclass(frozen=True)
@@ -70,34 +87,66 @@ class FileRound:
             return self._run()
 
     def _run(self) -> Report:
-        stamps = {path: stamp_of(path) for path in filter(None, [*self.sites.values(), self.base])}
         history = self._read_history()
-        files = {site: digest_of(path) for site, path in self.sites.items()} if self._history_file else {}
-        repeat = history.repeats_last(files.values())
-        start = self._aggregator(history.before if repeat else history.after, repeat)
-        request = digest([files, start.snapshot()[0]])
+        try:
+            return self._play(history)
+        except _AppliedError:
+            raise
+        except SimeonError as error:
+            if self.state and self.changes.ban:
+                error.args = (f"{error}. {self._keep_bans(history, error)}",)
+            raise
+
+    def _play(self, history: History) -> Report:
+        stamps = {path: stamp_of(path) for path in filter(None, [*self.sites.values(), self.base])}
+        importlib.import_module("simeon.kernels.cpu")  # before the files can leave it no memory to load in
         base = self._base_digest()
+        replies = self._read_replies(history)
+        files = self._digests(replies)
+        repeat = history.repeats_last(list(files.values()))
+        start = self._aggregator(history.before if repeat else history.after, repeat)
+        request = digest([files, list(self.sites), start.snapshot()[0]])
         if repeat and history.led_to(base):
             return self._already_applied(history, request)
-        if not (repeat or self.state or history.led_to(base)):
-            history = History()  # the base was put back or replaced, so the receipt is not about it
-        if not repeat and history.had(files.values()):
-            raise SettingError("these files were already aggregated in an earlier round; nothing was written")
+        if not repeat:
+            # A receipt is not about a base that was put back or replaced.
+            history = history.closed() if self.state or history.led_to(base) else History()
+        earlier = set(history.earlier)
+        stale = {site for site, file in files.items() if file in earlier}
 
         aggregator = copy.copy(start)
         with replacing(self.out, along_with=self._history_file) as scratch:
-            report, output = self._write_output(scratch, aggregator)
+            report, output = self._write_output(scratch, aggregator, replies, stale)
             if self._replaces_base:
                 gc.collect()  # Windows cannot replace a file that is still mapped
             _check_unchanged(stamps)
             if self._history_file:
-                digests = sorted(files.values())
-                receipt = Receipt(files=digests, request=request, base=base, output=output, report=report)
-                history = history.followed_by(receipt)
+                receipt = Receipt(files=files, request=request, base=base, output=output, report=report)
+                history = replace(history, last=receipt)
                 if self.state:
                     history = replace(history, before=start, after=aggregator)
                 history.write(self._history_file)
         return report | {"repeat": repeat}
+
+    def _keep_bans(self, history: History, error: SimeonError) -> str:
+        """Save the bans of a round that was refused, where that is safe, and say whether it was."""
+        assert self.state is not None
+        # A new state would bind later rounds to a rule that may be the very cause of the refusal.
+        if history.after is None or isinstance(error, FileError | _UnknownSiteError):
+            return "The ban was not saved: give it again"
+        bans = Changes({}, self.changes.ban, ())
+        replace(history, after=bans.applied_to(history.after)).write(self.state)
+        return f"Only the ban was saved, in {self.state}; --forget lifts it"
+
+    def _read_replies(self, history: History) -> Replies:
+        """A banned site's file is not read, so that it has a say in nothing."""
+        banned = self.changes.applied_to(history.after or Aggregator()).banned
+        replies = read_replies({site: path for site, path in self.sites.items() if site not in banned})
+        return {site: replies.get(site, Unusable("it is banned")) for site in self.sites}
+
+    def _digests(self, replies: Replies) -> dict[str, str]:
+        readable = _readable(replies) if self._history_file else {}
+        return {site: weights_digest(file.weights) for site, file in readable.items()}
 
     def _read_history(self) -> History:
         if self._history_file is None:
@@ -114,7 +163,7 @@ class FileRound:
         forgotten = () if repeat else self.changes.forget  # the first run of a round has forgotten them
         for name in [*self.changes.sizes, *self.changes.ban, *forgotten]:
             if name not in self.sites and name not in aggregator.known:
-                raise SettingError(unknown("site", name, self.sites))
+                raise _UnknownSiteError(unknown("site", name, self.sites))
         return self.changes.applied_to(aggregator)
 
     def _read_base(self) -> ModelFile | None:
@@ -134,30 +183,43 @@ class FileRound:
         if request == last.request and self._replaces_base:
             return last.report | {"repeat": True}
         outcome = "nothing was written"
-        if self.state and history.before and history.after and request != last.request:
-            before = self.changes.applied_to(history.before)
-            replace(history, before=before, after=self.changes.applied_to(history.after)).write(self.state)
+        if self.state and history.after and request != last.request:
+            replace(history, after=self.changes.applied_to(history.after)).write(self.state)
             outcome = f"it is unchanged, and {self.state} keeps any ban or size for later rounds"
-        raise SettingError(
-            f"these files were already aggregated, and {self.base} is the result; {outcome}. "
+        raise _AppliedError(
+            f"most of these files were already aggregated, and {self.base} is the result; {outcome}. "
             "To do that round differently, give the base that the sites started from"
         )
 
-    def _write_output(self, scratch: Path, aggregator: Aggregator) -> tuple[Report, str | None]:
+    def _write_output(
+        self, scratch: Path, aggregator: Aggregator, replies: Replies, stale: Collection[str]
+    ) -> tuple[Report, str | None]:
         """Aggregate into the scratch file. Returns the report, and the new weights' digest if it is needed.
 
-        Neither refers to a mapped input, so those are released on return.
+        Neither refers to the mapped base, so that is released on return. `stale` are the sites whose
+        files an earlier round had.
         """
-        importlib.import_module("simeon.kernels.cpu")  # before the files can leave it no memory to load in
         base = self._read_base()
-        replies = read_replies(self.sites)
-        readable = {site: file for site, file in replies.items() if isinstance(file, ModelFile)}
-        fixed = unsent(base.weights, [file.weights for file in readable.values()]) if base else set()
-        models = replies | {site: without(file.weights, fixed) for site, file in readable.items()}
+        readable = _readable(replies)
+        fixed = unsent(base, [file.weights for file in readable.values()]) if base else set()
+        models = dict(replies) | {site: without(file.weights, fixed) for site, file in readable.items()}
         combine = aggregator.aggregate if self.state else aggregator.preview
         result = combine(models, base=without(base.weights, fixed) if base else None)
 
-        used = [file for site, file in readable.items() if site not in result.rejected]
+        counted = {site: file for site, file in readable.items() if site not in result.rejected}
+        used = list(counted.values())
+        if sum(site in stale for site in counted) > len(counted) / 2:
+            raise SettingError("most of these files were already aggregated in an earlier round")
+        check_nothing_ignored(base, used)
+        for site, file in counted.items():
+            remarks = [
+                result.reasons.get(site),
+                "its file is one that an earlier round had" if site in stale else None,
+                overruled(base.weights, fixed, file.weights) if base else None,
+            ]
+            if any(remarks):
+                result.reasons[site] = "; ".join(filter(None, remarks))
+
         written = next_file(
             result.value, codec(self.out), base, codec(self.base) if self.base else None, used
         )
@@ -169,6 +231,10 @@ class FileRound:
         }
         weights = (base.weights if base else {}) | result.value
         return report, weights_digest(weights) if self._history_file else None
+
+
+def _readable(replies: Replies) -> dict[str, ModelFile]:
+    return {site: file for site, file in replies.items() if isinstance(file, ModelFile)}
 
 
 def _check_unchanged(stamps: Mapping[Path, tuple[int, ...]]) -> None:

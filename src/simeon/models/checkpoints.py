@@ -6,30 +6,90 @@ from dataclasses import replace
 
 import numpy as np
 
+from simeon.errors import ModelError
+from simeon.models.carried import alterations, majority
+from simeon.models.entries import is_copy, value_fault
 from simeon.models.files import SAFETENSORS, Codec, ModelFile, Weights
+from simeon.models.screening import screen
+from simeon.models.tensors import label, ties
+from simeon.types import Array
 
 
-def unsent(base: Weights, replies: Sequence[Weights]) -> set[str]:
-    """The base's entries that most sites do not send, such as a step count or an optimiser's moments."""
-    related = [reply for reply in replies if not base.keys().isdisjoint(reply)]
-    senders = Counter(name for reply in related for name in reply)
-    missing = {name for name in base if senders[name] < len(related) / 2}
-    if len(missing) == len(base):
+def unsent(base: ModelFile, replies: Sequence[Weights]) -> set[str]:
+    """The base's entries that most sites do not send, such as a step count or an optimiser's moments.
+
+    A site that the round would leave out has no say.
+    """
+    voters = [reply for reply in replies if not base.weights.keys().isdisjoint(reply)]
+    if any(reply.keys() != voters[0].keys() for reply in voters):  # else spare a pass over the values
+        voters = [reply for reply in voters if _is_sound(reply, base.weights)] or voters
+    senders = Counter(name for reply in voters for name in reply)
+    missing = {name: value for name, value in base.weights.items() if senders[name] < len(voters) / 2}
+    if len(missing) == len(base.weights):
         return set()
-    sent = [value for name, value in base.items() if name not in missing]
     # Tied weights may be sent under one of their names, and the other must not stay behind.
-    return {name for name in missing if not any(_is_twin(base[name], other) for other in sent)}
+    return missing.keys() - _tied(missing, without(base.weights, missing), base.keeps_ties)
 
 
-def _is_twin(entry: object, other: object) -> bool:
-    if not (isinstance(entry, np.ndarray) and isinstance(other, np.ndarray)) or entry.shape != other.shape:
+def _is_sound(reply: Weights, base: Weights) -> bool:
+    """Whether a round would take this reply, if the model had only the entries that it sends."""
+    try:
+        found = screen({0: reply}, {name: value for name, value in base.items() if name in reply})
+        layout = found.layout
+        if layout is None or found.rejected:
+            return False
+        alterations(layout, found.entries)
+    except ModelError:
         return False
-    if entry.size > 1 and np.may_share_memory(entry, other):
-        return True
-    # Some files hold each name's own copy. Untrained vectors and zeros are alike without being tied.
-    if entry.ndim < 2 or not np.array_equal(entry[:1], other[:1]):
-        return False
-    return np.array_equal(entry, other) and bool(entry.any())
+    return not any(map(value_fault, layout.names[: layout.floats], found.replies[0]))
+
+
+def _tied(missing: Weights, sent: Weights, keeps_ties: bool) -> set[str]:
+    """Those of the missing entries that are a sent one under another name."""
+    missing = _arrays(missing)
+    sent = _arrays(sent)
+    if keeps_ties:
+        entries = sent | missing  # a tie is to the first name, so to a sent one if there is any
+        firsts = ties(entries, entries.values())
+        return {name for name in missing if firsts.get(name) in sent}
+    # Only values can tell. A copy of all that is sent is a second network, such as a frozen teacher.
+    if len(sent) > 1 and all(_is_among(entry, missing) for entry in sent.values()):
+        return set()
+    # Untrained vectors and zeros are alike without being tied.
+    return {name for name, e in missing.items() if e.ndim > 1 and _is_among(e, sent) and e.any()}
+
+
+def _arrays(weights: Weights) -> Weights:
+    return {name: value for name, value in weights.items() if isinstance(value, np.ndarray)}
+
+
+def _is_among(entry: Array, others: Weights) -> bool:
+    return any(is_copy(entry, other) for other in others.values())
+
+
+def check_nothing_ignored(base: ModelFile | None, sites: Sequence[ModelFile]) -> None:
+    """Refuse files in which most sites have trained a tensor that lies outside the state dict."""
+    held = [_arrays(site.outside) for site in sites]
+    originals = _arrays(base.outside) if base else {}
+    for name, holders in Counter(name for tensors in held for name in tensors).items():
+        if holders <= len(sites) / 2:
+            continue
+        copies = [tensors[name] for tensors in held if name in tensors]
+        original = originals[name] if name in originals else majority(copies)
+        if sum(original is None or not is_copy(copy, original) for copy in copies) > len(sites) / 2:
+            raise ModelError(
+                f"most sites changed {label(name)}, which is outside their state dict and would be ignored: "
+                "save all the trained weights in one dict, and leave that out if it is not trained"
+            )
+
+
+def overruled(base: Weights, fixed: Collection[str], reply: Weights) -> str | None:
+    """What to say of a site that changed one of the entries that stay as in the base."""
+    originals = _arrays(base)
+    for name, entry in _arrays(reply).items():
+        if name in fixed and name in originals and not is_copy(entry, originals[name]):
+            return f"its change to {label(name)} is ignored, since most sites do not send that"
+    return None
 
 
 def without(weights: Weights, names: Collection[str]) -> Weights:

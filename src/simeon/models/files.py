@@ -8,7 +8,7 @@ import pickle
 import statistics
 import warnings
 import zipfile
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from simeon.errors import FileError, ModelError, SimeonError
 from simeon.extras import require
 from simeon.limits import MAX_TENSORS
 from simeon.models.screening import Unusable
+from simeon.models.state_dicts import find_state_dict, weights_outside
 from simeon.models.tensors import as_array, extended_dtype, is_torch, label, to_torch
 from simeon.storage import replacing
 
@@ -41,8 +42,6 @@ _EXTENDED_DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
-_WRAPPERS = ("state_dict", "model_state_dict", "model")  # where training loops keep the weights
-_MAX_NESTING = 8
 _SAFE_TORCH = "2.10"
 _SPARE_MEMORY = 2**27  # bytes that readers and kernels may need beyond the files' own
 
@@ -58,6 +57,10 @@ class ModelFile:
     """The keys that lead from the contents to the weights."""
     metadata: dict[str, str] = field(default_factory=dict)
     """A safetensors header's."""
+    outside: Weights = field(default_factory=dict)
+    """The tensors beside the weights that could be trained ones too."""
+    keeps_ties: bool = False
+    """Whether this kind of file holds tied weights as one tensor, and not as equal ones."""
 
     @property
     def others(self) -> list[str]:
@@ -135,36 +138,17 @@ def _read_torch(path: Path) -> ModelFile:
         raise ModelError("it holds something other than tensors; save the model's state_dict()") from None
     if not isinstance(saved, Mapping):
         raise ModelError(f"it holds a {type(saved).__name__}, not a state dict")
-    place, entries = _find_state_dict(saved)
+    place, entries = find_state_dict(saved)
     if len(entries) > MAX_TENSORS:
         raise ModelError(f"it has {len(entries):,} tensors; the limit is {MAX_TENSORS:,}")
     weights = {str(key): _as_numpy(value) for key, value in entries.items() if _is_model_entry(key, value)}
-    return ModelFile(weights, saved, place)
+    outside = {name: _as_numpy(tensor) for name, tensor in weights_outside(saved, place).items()}
+    return ModelFile(weights, saved, place, outside=outside, keeps_ties=True)
 
 
 def _is_model_entry(key: Hashable, value: Any) -> bool:
     """Whether `state_dict()` could have made this entry, as opposed to a training loop's "epoch"."""
     return is_torch(value) or "." in str(key) or key == "_extra_state"
-
-
-def _find_state_dict(level: Mapping[Any, Any]) -> tuple[tuple[Hashable, ...], Mapping[Any, Any]]:
-    """The keys that lead to a checkpoint's state dict, and that dict."""
-    place: list[Hashable] = []
-    for _ in range(_MAX_NESTING):
-        inner = [key for key in _WRAPPERS if isinstance(level.get(key), Mapping)][:1]
-        if not inner and not _has_tensors(level):
-            inner = [key for key, value in level.items() if _has_tensors(value)]
-        if len(inner) > 1:
-            raise ModelError(f"it holds several state dicts, and none is called {' or '.join(_WRAPPERS)}")
-        if not inner:
-            break
-        place.append(inner[0])
-        level = level[inner[0]]
-    return tuple(place), level
-
-
-def _has_tensors(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(map(is_torch, value.values()))
 
 
 def _as_numpy(value: Any) -> Any:
@@ -304,8 +288,7 @@ def _unpacked_size(path: Path) -> int:
 def read_replies(paths: Mapping[str, Path]) -> dict[str, ModelFile | Unusable]:
     """Each site's file, or why it does not hold a model."""
     sizes = {site: _unpacked_size(path) for site, path in paths.items()}
-    # Room for float64 beside float16, or for an optimiser's state, but not for a zip bomb.
-    budget = 16 * statistics.median_high(sizes.values()) + 2**26
+    budget = _budget(sizes.values())
     replies: dict[str, ModelFile | Unusable] = {}
     for site, path in paths.items():
         try:
@@ -316,4 +299,21 @@ def read_replies(paths: Mapping[str, Path]) -> dict[str, ModelFile | Unusable]:
             replies[site] = Unusable(str(error))
         if not _has_room(_SPARE_MEMORY):  # compiled libraries abort when they cannot allocate
             raise FileError(f"there is not enough memory: {len(replies):,} of {len(paths):,} files fill it")
-    return replies
+    # Views let a small file stand for any amount of values.
+    sizes = {site: _tensor_bytes(file) for site, file in replies.items() if isinstance(file, ModelFile)}
+    budget = _budget(sizes.values())
+    return replies | {
+        site: Unusable(f"its tensors come to {size:,} bytes, far more than the other files'")
+        for site, size in sizes.items()
+        if size > budget
+    }
+
+
+def _budget(sizes: Collection[int]) -> int:
+    """Room for float64 beside float16, or for an optimiser's state, but not for a zip bomb."""
+    return 16 * statistics.median_high(sizes or [0]) + 2**26
+
+
+def _tensor_bytes(file: ModelFile) -> int:
+    entries = [*file.weights.values(), *file.outside.values()]
+    return sum(entry.nbytes for entry in entries if isinstance(entry, np.ndarray))
