@@ -1,5 +1,6 @@
 """Both strategies beside Flower's FedAvg: their metrics, and the federations that they train."""
 
+import copy
 import logging
 import math
 from pathlib import Path
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import Server, SimpleClientManager
@@ -15,6 +17,7 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 from memory_grid import MemoryGrid
 from numpy.testing import assert_allclose, assert_array_equal
+from torch import nn
 
 import simeon
 from simeon.flower import LegacyRobustStrategy, RobustStrategy
@@ -147,6 +150,7 @@ def assert_has_fedavgs_metrics(ours, theirs):
         ([50, 50, 50, 0], [0.3, 0.2, 0.4, 0.0]),
         ([50] * 4, [1e-7, 2e-7, 1e-7, 35.0]),
         ([50] * 3, [2e18, 3e18, -1e18]),
+        ([50, 80, 60, 2_000_000], [1.0, 1.0, 1.0, 0.2]),
         ([10, 30], [0.2, 0.9]),
         ([10], [0.2]),
     ],
@@ -157,6 +161,61 @@ def test_honest_sites_get_fedavgs_metrics_however_unusual(run, counts, values, f
     ours = run(sites, function=function)
     assert_has_fedavgs_metrics(ours, run(sites, robust=False, function=function))
     assert not ours.strategy.record.rounds[0].unbelieved
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("delta_acc", [0.02, 0.01, 0.03, -0.02, -0.05]),
+        ("gain_in_acc", [0.5, 0.5, 0.5, -0.6]),
+        ("extra_acc", [0.02, 0.01, 0.03, -0.02, -0.05]),
+        ("accuracy", [0.4, 0.8, 0.6, 1.3, 2.1]),
+        ("loss_ce_dice", [0.6, 0.7, 0.8, 1.2, 1.4]),
+        ("perplexity", [12.0, 15.0, 11.0, 14.0, 2e5]),
+        ("val_ppl", [12.0, 15.0, 11.0, 14.0, 4e9]),
+        ("mse", [0.4, 0.5, 0.3, 0.6, 2.5e4]),
+        ("mape", [0.1, 0.2, 0.1, 0.3, 3e12]),
+        ("gpu_bytes", [0, 0, 0, 8 * 10**9, 16 * 10**9]),
+        ("gpu_memory", [0, 0, 0, 8 * 10**9, 16 * 10**9]),
+    ],
+)
+def test_honest_metrics_that_resemble_lies_are_fedavgs(run, name, values):
+    sites = [site(**{name: value}) for value in values]
+    ours = run(sites)
+    assert_has_fedavgs_metrics(ours, run(sites, robust=False))
+    assert not ours.strategy.record.rounds[0].unbelieved
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("accuracy", [0.1, 0.5, 0.95, 50]),
+        ("accuracy", [0.1, 0.5, 0.95, -1]),
+        ("accuracy", [0.91, 0.9, 0.92, 1.5]),
+        ("delta_acc", [0.1, 0.5, 0.9, 1e9]),
+        ("perplexity", [12.0, 15.0, 11.0, 1e30]),
+        ("cases", [0, 0, 0, 10**12]),
+    ],
+)
+def test_a_lie_is_found_among_widely_spread_values(name, values):
+    ours = by_messages([site(**{name: value}) for value in values])
+    assert list(ours.strategy.record.rounds[0].unbelieved) == ["14"]
+    assert (ours.evaluate[f"lowest {name}"], ours.evaluate[f"highest {name}"]) == (
+        min(values[:3]),
+        max(values[:3]),
+    )
+
+
+@pytest.mark.parametrize(("count", "auc"), [(900, math.nan), (900, -1.0), (10**12, 0.9)])
+def test_a_reply_that_is_left_out_still_shows_the_worst_site(run, count, auc, tmp_path):
+    sites = [site(auc=0.9, loss=0.2, x=0.95)] * 4 + [site(count, auc=auc, loss=2.0, x=0.4)]
+    ours = run(sites, function=summary)
+    for figures in (ours.train, ours.evaluate):
+        assert (figures["total"], figures["least"], figures["median x"]) == (400, 0.95, 0.95)
+        assert (figures["highest loss"], figures["lowest x"], figures["lowest auc"]) == (2, 0.4, 0.9)
+    (entry,) = ours.strategy.record.rounds
+    assert (entry.metrics["loss"], list(entry.unbelieved)) == (pytest.approx(0.2), [LAST])
+    assert f"0.4<small>{LAST}</small>" in ours.strategy.write_report(tmp_path).read_text(encoding="utf-8")
 
 
 def test_the_median_and_the_worst_site_go_beside_the_average(run, tmp_path):
@@ -351,6 +410,81 @@ def test_a_minority_cannot_change_the_tensors_that_stay():
     ours = by_messages([head_only()] * 4 + [site()], rounds=2)
     assert_array_equal(ours.model[0], START["frozen"])
     assert "1 of the tensors stayed" in ours.strategy.record.rounds[0].note
+
+
+def tied_head():
+    """With an untied bias that is frozen at zero, beside one that is trained from zero."""
+    network = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9), nn.BatchNorm1d(9))
+    network[1].weight = network[0].weight
+    nn.init.zeros_(network[1].bias).requires_grad_(False)
+    return network
+
+
+def tied_head_and_bias():
+    head = nn.ModuleDict({"decoder": nn.Linear(4, 9)})
+    network = nn.ModuleDict({"words": nn.Embedding(9, 4), "norm": nn.LayerNorm(4), "head": head})
+    head.decoder.weight = network.words.weight
+    head.bias = nn.init.zeros_(head.decoder.bias)
+    return network
+
+
+def shared_block():
+    block = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    return nn.Sequential(nn.Linear(4, 4), block, block, nn.LayerNorm(4))
+
+
+def halves_that_share_their_embedding():
+    words = nn.Embedding(9, 4)
+    halves = [nn.Sequential(words, nn.Linear(4, 4), nn.LayerNorm(4)) for _ in range(2)]
+    halves[1][1:].requires_grad_(False)
+    return nn.Sequential(*halves)
+
+
+def cloned_layers():
+    layer = nn.Linear(4, 4)
+    return nn.Sequential(copy.deepcopy(layer).requires_grad_(False), layer)
+
+
+def student_and_teacher():
+    student = nn.Linear(4, 4)
+    return nn.ModuleDict({"student": student, "teacher": copy.deepcopy(student).requires_grad_(False)})
+
+
+def shared_throughout():
+    return nn.Sequential(*[nn.Linear(4, 4)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "whole"),
+    [
+        (tied_head, True),
+        (tied_head_and_bias, True),
+        (shared_block, True),
+        (halves_that_share_their_embedding, True),
+        (cloned_layers, True),
+        (student_and_teacher, False),
+        (shared_throughout, False),
+    ],
+)
+def test_nodes_that_return_their_parameters_train_tied_ones_and_no_others(make, whole):
+    torch.manual_seed(0)
+    start = make()
+
+    def loaded(arrays):
+        network = copy.deepcopy(start)
+        network.load_state_dict(arrays.to_torch_state_dict(), strict=whole)
+        return network
+
+    def respond(message):
+        parameters = loaded(message.content["arrays"]).named_parameters()
+        sent = {name: own.detach() + 0.1 for name, own in parameters if own.requires_grad}
+        return Message(RecordDict({"arrays": ArrayRecord(sent)}), reply_to=message)
+
+    grid = MemoryGrid(dict.fromkeys([2, 3, 4], respond))
+    result = RobustStrategy(fraction_evaluate=0).start(grid, ArrayRecord(start.state_dict()), 3)
+    found = loaded(result.arrays).state_dict()
+    for name, before in start.state_dict(keep_vars=True).items():
+        assert_allclose(found[name], before.detach() + 0.3 * before.requires_grad, atol=1e-5, err_msg=name)
 
 
 def answer_with_ones(message):

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from simeon.errors import FileError
-from simeon.federation.metrics import Report, average, beside, scalars, screen, spread
+from simeon.federation.metrics import Report, Screened, average, beside, by_site, scalars, screen, spread
 from simeon.limits import MAX_ROUNDS
 from simeon.storage import Format, write_text
 
@@ -47,18 +47,13 @@ class Round:
 
     def assessed(self, reports: Mapping[str, Report]) -> "Round":
         """With the sites' evaluation of the round's model, as far as it is believable."""
-        return self.measured(*screen(reports))
+        return self.measured(screen(reports))
 
-    def measured(self, believed: Mapping[str, Report], faults: dict[str, str]) -> "Round":
+    def measured(self, screened: Screened) -> "Round":
         """With screened reports: each site's figures, their average and their spread."""
-        averages = scalars(average(believed))
-        sites = {
-            site: {name: value for name, value in scalars(own).items() if name in averages}
-            for site, (count, own) in believed.items()
-            if count
-        }
-        figures = self.metrics | beside(averages, spread(believed))
-        return replace(self, metrics=figures, sites=sites, unbelieved=self.unbelieved | faults)
+        figures = self.metrics | beside(scalars(average(screened.believed)), spread(screened))
+        unbelieved = self.unbelieved | screened.faults
+        return replace(self, metrics=figures, sites=by_site(screened), unbelieved=unbelieved)
 
     @property
     def attackers_share(self) -> float | None:

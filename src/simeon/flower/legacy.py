@@ -14,7 +14,7 @@ from flwr.server.strategy.aggregate import weighted_loss_avg
 
 from simeon.aggregator import Aggregator
 from simeon.errors import ModelError
-from simeon.federation.metrics import Report, average, beside, spread
+from simeon.federation.metrics import Report, Screened, average, beside, spread
 from simeon.flower.referee import Referee, combined
 from simeon.flower.training import Arrays
 from simeon.models.npy import read_npy
@@ -51,17 +51,17 @@ def _evaluation(result: EvaluateRes) -> Report:
 
 
 def _metrics(
-    believed: Mapping[str, Report],
+    screened: Screened,
     results: list[tuple[ClientProxy, FitRes]] | list[tuple[ClientProxy, EvaluateRes]],
     function: Callable[[list[Any]], Mapping[str, Scalar]] | None,
 ) -> dict[str, Scalar]:
     """The figures of the user's function, if there is one, and the spread beside them."""
     if function is None:
-        return beside({}, spread(believed))
+        return beside({}, spread(screened))
     sent = {str(client.cid): (result.num_examples, result.metrics) for client, result in results}
-    fields = {node: sent[node][1] for node in believed}
+    fields = {node: sent[node][1] for node in screened.believed}
     figures = combined(lambda nodes: function([sent[node] for node in nodes]), fields)
-    return beside(figures, spread(believed))
+    return beside(figures, spread(screened))
 
 
 class LegacyRobustStrategy(FedAvg, Referee):
@@ -119,26 +119,26 @@ class LegacyRobustStrategy(FedAvg, Referee):
             refused = failures and not self.accept_failures
             models[client.cid] = Unusable("another client failed") if refused else _read(result.parameters)
         reports = {client.cid: (result.num_examples, result.metrics) for client, result in results}
-        model, believed = self._train(server_round, dict(sorted(models.items())), self._base, reports)
+        model, screened = self._train(server_round, dict(sorted(models.items())), self._base, reports)
         if model is None:
             if _may_be_last(server_round):
                 self._require_training()
             return None, {}
         parameters = ndarrays_to_parameters([model[index] for index in range(len(model))])
-        return parameters, _metrics(believed, results, self.fit_metrics_aggregation_fn)
+        return parameters, _metrics(screened, results, self.fit_metrics_aggregation_fn)
 
     def aggregate_evaluate(
         self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: list[Any]
     ) -> tuple[float | None, dict[str, Scalar]]:
         if failures and not self.accept_failures:
             return None, {}
-        believed = self._evaluate(
+        screened = self._evaluate(
             server_round, {client.cid: _evaluation(result) for client, result in results}
         )
-        if _LOSS not in average(believed):
+        if _LOSS not in average(screened.believed):
             return None, {}
-        loss = weighted_loss_avg([(count, own[_LOSS]) for count, own in believed.values()])
-        return loss, _metrics(believed, results, self.evaluate_metrics_aggregation_fn)
+        loss = weighted_loss_avg([(count, own[_LOSS]) for count, own in screened.believed.values()])
+        return loss, _metrics(screened, results, self.evaluate_metrics_aggregation_fn)
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, dict[str, Scalar]] | None:
         if (found := super().evaluate(server_round, parameters)) is not None:

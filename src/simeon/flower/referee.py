@@ -112,8 +112,8 @@ class Referee:
 
     def _train(
         self, number: int, models: Replies, base: Arrays | None, reports: Mapping[Any, metrics.Report]
-    ) -> tuple[Arrays | None, dict[str, metrics.Report]]:
-        """The next model, unless the round is skipped, and the valid replies' believable reports."""
+    ) -> tuple[Arrays | None, metrics.Screened]:
+        """The next model, unless the round is skipped, and the valid replies' screened reports."""
         banned = self.aggregator.banned
         models = {node: Unusable(_BANNED) if node in banned else model for node, model in models.items()}
         examples = {node: count for node, (count, _) in reports.items()}
@@ -127,32 +127,31 @@ class Referee:
         for warning in filter(None, (entry.skipped, entry.alarm, entry.note)):
             log(WARNING, "Round %s%s: %a", number, " is skipped" * bool(entry.skipped), warning)
         heard = {node: report for node, report in reports.items() if str(node) not in entry.rejected}
-        believed, faults = self._screen(number, {} if result is None else heard)
-        self._write(replace(entry, unbelieved=faults))
+        screened = self._screen(number, {} if result is None else heard)
+        self._write(replace(entry, unbelieved=screened.faults))
         if self._folder is not None:
             self.aggregator.save(self._folder / STATE_FILE)
-        return None if result is None else result.value, believed
+        return None if result is None else result.value, screened
 
-    def _evaluate(self, number: int, reports: Mapping[Any, metrics.Report]) -> dict[str, metrics.Report]:
-        """Record the nodes' evaluation, and return the believable reports."""
-        believed, faults = self._screen(number, reports)
-        if believed or faults:
-            self._amend(number, lambda entry: entry.measured(believed, faults))
-        return believed
+    def _evaluate(self, number: int, reports: Mapping[Any, metrics.Report]) -> metrics.Screened:
+        """Record the nodes' evaluation, and return it screened."""
+        screened = self._screen(number, reports)
+        if screened.believed or screened.faults:
+            self._amend(number, lambda entry: entry.measured(screened))
+        return screened
 
-    def _screen(
-        self, number: int, reports: Mapping[Any, metrics.Report]
-    ) -> tuple[dict[str, metrics.Report], dict[str, str]]:
+    def _screen(self, number: int, reports: Mapping[Any, metrics.Report]) -> metrics.Screened:
         """As `metrics.screen`, with bans, and with all that is left out logged."""
         if all(count is None and not own for count, own in reports.values()):
-            return {}, {}  # an app that has no metrics
+            return metrics.Screened()  # an app that has no metrics
         banned = {str(node): _BANNED for node in reports if node in self.aggregator.banned}
         named = {str(node): report for node, report in reports.items() if str(node) not in banned}
-        believed, faults = metrics.screen(named)
-        warn(banned | faults, "left out of the metrics")
-        for name in metrics.undefined(believed)[:_MAX_LOGGED]:
+        screened = metrics.screen(named)
+        faults = banned | screened.faults
+        warn(faults, "left out of the metrics")
+        for name in metrics.undefined(screened.believed)[:_MAX_LOGGED]:
             log(WARNING, "Round %s has no average of %a: it is not finite at any node", number, name[:80])
-        return believed, banned | faults
+        return replace(screened, faults=faults)
 
     def _note(self, number: int, central: Mapping[str, Any]) -> None:
         """Record the server's own evaluation."""

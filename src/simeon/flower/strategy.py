@@ -12,7 +12,7 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords, samp
 
 from simeon.aggregator import Aggregator
 from simeon.errors import FileError, ModelError
-from simeon.federation.metrics import Report, average, beside, lacking, misfits, spread
+from simeon.federation.metrics import Report, Screened, average, beside, lacking, misfits, spread
 from simeon.flower.grid import failure, guarded
 from simeon.flower.records import read_arrays, write_arrays
 from simeon.flower.referee import Referee, combined, warn
@@ -106,15 +106,15 @@ class RobustStrategy(FedAvg, Referee):
         if not (contents := self._by_node(replies)) and not self.fraction_train:
             return None, None
         models = {node: self._model(content) for node, content in contents.items()}
-        model, believed = self._train(server_round, models, self._base, self._reports(contents))
+        model, screened = self._train(server_round, models, self._base, self._reports(contents))
         arrays = None if model is None else write_arrays(model)
-        return arrays, self._metrics(believed, contents, self.train_metrics_aggr_fn)
+        return arrays, self._metrics(screened, contents, self.train_metrics_aggr_fn)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         contents = self._by_node(replies)
         warn({node: own.reason for node, own in contents.items() if isinstance(own, Unusable)}, "left out")
-        believed = self._evaluate(server_round, self._reports(contents))
-        return self._metrics(believed, contents, self.evaluate_metrics_aggr_fn)
+        screened = self._evaluate(server_round, self._reports(contents))
+        return self._metrics(screened, contents, self.evaluate_metrics_aggr_fn)
 
     def _by_node(self, replies: Iterable[Message]) -> dict[int, RecordDict | Unusable]:
         sent, self._sent = [message.metadata for message in self._sent], []
@@ -157,13 +157,12 @@ class RobustStrategy(FedAvg, Referee):
 
     def _metrics(
         self,
-        believed: Mapping[str, Report],
+        screened: Screened,
         contents: Mapping[int, RecordDict | Unusable],
         function: Callable[[list[RecordDict], str], MetricRecord],
     ) -> MetricRecord | None:
         """FedAvg's figures or those of the user's function, and the spread beside them."""
-        if not believed:
-            return None
+        believed = screened.believed
         figures: Mapping[str, Any]
         if function is aggregate_metricrecords:
             # Flower's own average holds only while every reply has the same metrics.
@@ -176,7 +175,7 @@ class RobustStrategy(FedAvg, Referee):
                 if isinstance(content, RecordDict) and str(node) in believed
             }
             figures = self._call(function, sent)
-        figures = beside(figures or {}, spread(believed))
+        figures = beside(figures or {}, spread(screened))
         return MetricRecord(figures) if figures else None
 
     def _call(

@@ -1,13 +1,16 @@
 """A round's aggregate, also for the replies that FedAvg takes and an Aggregator alone does not."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from simeon.aggregator import Aggregator, Result
 from simeon.errors import QuorumError
+from simeon.flower.twins import find_twins
+from simeon.models.checkpoints import without
 from simeon.models.screening import Unusable, positive_number
+from simeon.models.tensors import label
 from simeon.rules.base import Rule, Tolerating
 from simeon.rules.chain import Chain
 from simeon.types import Array
@@ -23,14 +26,28 @@ def aggregate_replies(
 ) -> Result:
     """The next model, or a QuorumError. `nodes` is the most that have been connected at once."""
     notes = []
+    twins: dict[Any, Any] = {}
     sent = [reply for reply in replies.values() if not isinstance(reply, Unusable)]
     frozen = _frozen(sent, base or {})
     shortened = base is not None and _is_shortened_list(base, frozen)
     if shortened:
         notes.append("the nodes returned a shorter list of tensors, which is the model from now on")
         base = None
-    elif frozen:
-        notes.append(f"{len(frozen):,} of the tensors stayed as they were, as most nodes did not return them")
+    elif base and frozen:
+        twins = find_twins(base, frozen)
+        if _is_second_model(twins, len(base) - len(frozen)):
+            notes.append(
+                f"{_listed(twins)} may be tied or a frozen copy, and left the model, as under FedAvg"
+            )
+            base = without(base, twins)
+            frozen = without(frozen, twins)
+            replies = {n: r if isinstance(r, Unusable) else without(r, twins) for n, r in replies.items()}
+            twins = {}
+        if twins:
+            notes.append(f"{_listed(twins)} seemed tied to what the nodes returned, and followed it")
+        stayed = len(frozen) - len(twins)
+        if stayed:
+            notes.append(f"{stayed:,} of the tensors stayed as they were, as most nodes did not return them")
         replies = {
             n: reply if isinstance(reply, Unusable) else reply | frozen for n, reply in replies.items()
         }
@@ -47,7 +64,8 @@ def aggregate_replies(
     else:
         result = aggregator.aggregate(replies, base=base, examples=examples)
     if frozen and not shortened:
-        result = replace(result, value=result.value | frozen)
+        tied = {name: result.value[source] for name, source in twins.items()}
+        result = replace(result, value=result.value | frozen | tied)
     return replace(result, note="; ".join(notes)) if notes else result
 
 
@@ -56,6 +74,19 @@ def _frozen(sent: list[Arrays], base: Arrays) -> Arrays:
     returned = Counter(name for reply in sent for name in reply)
     frozen = {name: array for name, array in base.items() if 2 * returned[name] < len(sent)}
     return frozen if len(frozen) < len(base) else {}
+
+
+def _is_second_model(twins: Mapping[Any, Any], sent: int) -> bool:
+    """Whether most of what is trained has a twin. That is as likely a teacher or a target network as a tie.
+
+    To update the one and to keep the other would both be wrong, and to leave either out is safe.
+    """
+    return len(set(twins.values())) > max(1, sent / 2)
+
+
+def _listed(names: Collection[Any]) -> str:
+    more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+    return label(next(iter(names))) + more
 
 
 def _is_shortened_list(base: Arrays, frozen: Arrays) -> bool:

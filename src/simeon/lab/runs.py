@@ -62,7 +62,8 @@ def run_experiment(
     """
     if len({subfolder(rule.shown).lower() for rule in experiment.rules}) < len(experiment.rules):
         raise SettingError("two rules' labels differ only in case or punctuation, and would share a folder")
-    whole = _identity(experiment, simulated=start is Simulation) | split_of(experiment.data)
+    whole = _identity(experiment, simulated=start is Simulation)
+    whole |= split_of(experiment.data)
     del whole["training"]["fine_tune"]  # it comes after the rounds, and so may change
     identities = {
         rule.shown: whole | {"rules": own, "rounds": None}

@@ -55,8 +55,12 @@ def _tied(missing: Weights, sent: Weights, keeps_ties: bool) -> set[str]:
     # Only values can tell. A copy of all that is sent is a second network, such as a frozen teacher.
     if len(sent) > 1 and all(_is_among(entry, missing) for entry in sent.values()):
         return set()
-    # Untrained vectors and zeros are alike without being tied.
-    return {name for name, e in missing.items() if e.ndim > 1 and _is_among(e, sent) and e.any()}
+    return {name for name, entry in missing.items() if any(is_twin(entry, other) for other in sent.values())}
+
+
+def is_twin(entry: Array, other: Array) -> bool:
+    """Whether their values suggest a tie. Untrained vectors and zeros are alike without being tied."""
+    return entry.ndim > 1 and is_copy(entry, other) and bool(entry.any())
 
 
 def _arrays(weights: Weights) -> Weights:
