@@ -88,6 +88,42 @@ def test_a_run_notices_a_change_behind_a_factory(project, change, cause):
     )
 
 
+DROPOUT = """
+import torch
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(torch.nn.functional.dropout(x.flatten(1), 0.1, self.training))
+"""
+WAYS_TO_LOAD = {
+    "search path": "import sys\nsys.path.insert(0, 'lib')\nfrom mine import Net",
+    "by name": "import importlib, sys\nsys.path.append('lib')\nNet = importlib.import_module('mine').Net",
+    "by file": "import runpy\nNet = runpy.run_path('lib/mine.py')['Net']",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_LOAD)
+def test_a_run_notices_a_change_in_any_module_that_was_loaded(command, way):
+    Path("lib").mkdir()
+    Path("lib/mine.py").write_text(DROPOUT)
+    Path("net.py").write_text(WAYS_TO_LOAD[way] + "\ndef make(): return Net(64, 10)")
+    Path("e.toml").write_text(SMALL + "model.factory = 'net.py:make'")
+    assert [command("run", "e.toml").code for _ in range(2)] == [0, 0]
+    edit("lib/mine.py", "0.1", "0.9")
+    assert "the loaded modules' checksum was" in command("run", "e.toml").err
+    assert command("run", "e.toml", "-o", "new").code == 0
+    assert len({path.read_bytes() for path in Path().rglob("model.safetensors")}) == 2
+
+
+def test_fine_tuned_models_go_when_the_run_goes_on(command):
+    Path("e.toml").write_text(SMALL)
+    command("run", "e.toml", "--set", "training.fine_tune=1")
+    command("run", "e.toml")
+    assert len(list(Path("runs/e/simeon/sites").iterdir())) == 4
+    command("run", "e.toml", "--set", "rounds=3")
+    assert not list(Path("runs/e/simeon/sites").iterdir())
+
+
 def test_a_run_notices_other_pixels_in_a_file_of_the_same_size(command):
     for i in range(20):
         Path("images", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,8 @@ import pytest
 import simeon
 from simeon.experiment.schema import Data
 from simeon.federation.record import Record
+from simeon.lab.labels import check_classes
+from simeon.lab.sources.examples import Examples
 from simeon.lab.sources.tables import tables
 
 CLEAN = "age,dose,ward,outcome\n" + "".join(
@@ -122,6 +124,32 @@ def test_a_label_that_is_a_dose_is_refused(command, random, rows, written):
     labelled(map(written, 5 * weight + random.normal(0, 20, rows)), weight)
     done = command("run", "t.toml")
     assert (done.code, "looks like a continuous measurement" in done.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        lambda x, random: np.clip(30 + 12 * random.normal(size=len(x)), 0, 59).round(),
+        lambda x, random: (60 * x).astype(int),
+        lambda x, random: (60 * x + random.normal(0, 10, len(x))).clip(0, 59).round(),
+        lambda x, random: np.where(x < 0.8, 10 * random.integers(10, 20, len(x)), 300 * x - 140).round(),
+    ],
+    ids=["bell from 0", "rounded feature", "noisy feature", "mostly read to the nearest ten"],
+)
+def test_a_measurement_in_whole_numbers_is_refused(command, random, label):
+    feature = random.random(3000)
+    labelled(label(feature, random).astype(int), feature)
+    assert "looks like a continuous measurement" in command("run", "t.toml").err
+
+
+@pytest.mark.parametrize("classes", [21, 60, 300])
+@pytest.mark.parametrize("sizes", ["equal", "in order of size", "in any order"])
+def test_numbered_classes_are_not_taken_for_a_measurement(random, classes, sizes):
+    counts = np.full(classes, 10) if sizes == "equal" else 5 + 300 // np.arange(1, classes + 1)
+    labels = np.repeat(np.arange(classes), random.permutation(counts) if sizes == "in any order" else counts)
+    centres = random.normal(size=(classes, 500)) + random.normal(size=(classes, 500))[np.arange(classes) // 5]
+    inputs = np.c_[centres[labels] + random.normal(size=(len(labels), 500)), labels, labels // 5]
+    assert check_classes(Examples(inputs, labels, labels < 0), "t.npz") is None
 
 
 @pytest.mark.parametrize(

@@ -35,10 +35,6 @@ class _AppliedError(SettingError):
     """The round has been done, and its base is gone."""
 
 
-class _UnknownSiteError(SettingError):
-    """An option names a site that there is no sign of."""
-
-
 @dataclass(frozen=True)
 class Changes:
     """What the operator asks of the aggregator before the round."""
@@ -132,8 +128,10 @@ class FileRound:
         """Save the bans of a round that was refused, where that is safe, and say whether it was."""
         assert self.state is not None
         # A new state would bind later rounds to a rule that may be the very cause of the refusal.
-        if history.after is None or isinstance(error, FileError | _UnknownSiteError):
+        if history.after is None or isinstance(error, FileError):
             return "The ban was not saved: give it again"
+        if not history.after.known.union(self.sites).issuperset(self.changes.ban):
+            return "The ban was not saved, since it names an unknown site"
         bans = Changes({}, self.changes.ban, ())
         replace(history, after=bans.applied_to(history.after)).write(self.state)
         return f"Only the ban was saved, in {self.state}; --forget lifts it"
@@ -163,7 +161,7 @@ class FileRound:
         forgotten = () if repeat else self.changes.forget  # the first run of a round has forgotten them
         for name in [*self.changes.sizes, *self.changes.ban, *forgotten]:
             if name not in self.sites and name not in aggregator.known:
-                raise _UnknownSiteError(unknown("site", name, self.sites))
+                raise SettingError(unknown("site", name, self.sites))
         return self.changes.applied_to(aggregator)
 
     def _read_base(self) -> ModelFile | None:

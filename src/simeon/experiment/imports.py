@@ -2,6 +2,7 @@
 
 import ast
 import sys
+import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
 from importlib.machinery import PathFinder
@@ -10,6 +11,13 @@ from pathlib import Path
 from simeon.storage import stamp_of
 
 _INSTALLED = {"site-packages", "dist-packages"}
+
+
+def is_users(path: Path) -> bool:
+    """Whether a file or folder is outside the standard library, installed packages and Simeon."""
+    real = path.resolve()
+    libraries = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
+    return _INSTALLED.isdisjoint(real.parts) and not any(real.is_relative_to(p.resolve()) for p in libraries)
 
 
 def imported_files(script: Path) -> dict[str, Path]:

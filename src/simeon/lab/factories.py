@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from simeon.errors import FileError, SettingError
-from simeon.experiment.imports import imported_files
+from simeon.experiment.imports import imported_files, is_users
 from simeon.storage import stamp_of
 
 
@@ -26,7 +26,8 @@ class _Loaded:
     stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
     """Of the factories' files, and of the modules that they import."""
     known_before: frozenset[str] = frozenset()
-    added_folder: str | None = None
+    added_folders: list[str] = field(default_factory=list)
+    """To `sys.path`, by us or by the user's code."""
 
     def serves(self, script: Path) -> bool:
         """Whether nothing loaded has been edited since, or is another folder's module of the same name."""
@@ -42,8 +43,7 @@ class _Loaded:
         added = sys.modules.keys() - self.known_before
         packages = set()
         for name in added:
-            # Through __dict__, since asking a lazy module for an attribute would load it.
-            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+            file = _file_of(sys.modules[name])
             if file in self.stamps or file.parent in folders:
                 packages.add(name.partition(".")[0])
         return [name for name in added if name.partition(".")[0] in packages]
@@ -52,13 +52,59 @@ class _Loaded:
 _loaded = _Loaded()
 
 
+def _file_of(module: object) -> Path:
+    # Through __dict__, since asking a lazy module for an attribute would load it.
+    return Path(getattr(module, "__dict__", {}).get("__file__") or "")
+
+
+@contextmanager
+def watching_imports() -> Iterator[set[Path]]:
+    """Yields a set that, after the block, has the files of the user's modules that were loaded in it.
+
+    They are unloaded with the factories, whichever way they were found.
+    """
+    files: set[Path] = set()
+    modules = dict(sys.modules)
+    folders = set(sys.path)
+    try:
+        yield files
+    finally:
+        for name, module in list(sys.modules.items()):
+            if modules.get(name) is not module and _is_users_module(name, module):
+                # A module that was loaded from its path is known only to the one that holds it.
+                held = [value for value in vars(module).values() if type(value) is ModuleType]
+                unlisted = [other for other in held if sys.modules.get(other.__name__) is not other]
+                files.update(file for file in map(_file_of, [module, *unlisted]) if is_users_file(file))
+        for file in files - _loaded.stamps.keys():
+            _watch(file)
+        _loaded.added_folders += [new for new in sys.path if new not in folders and is_users(Path(new))]
+
+
+def is_users_file(file: Path) -> bool:
+    return file.is_file() and is_users(file)
+
+
+def _is_users_module(name: str, module: object) -> bool:
+    """Not `__main__` under another name, nor code that torch or another library writes as it goes."""
+    if name.startswith(("__", "_remote_module")) or not is_users_file(_file_of(module)):
+        return False
+    package = _file_of(sys.modules.get(name.partition(".")[0]))
+    return not package.is_file() or is_users(package)
+
+
+def _watch(file: Path) -> None:
+    _loaded.stamps[file] = stamp_of(file)
+    # Python trusts bytecode whose source has the same size, and the same time to the second.
+    with suppress(OSError):
+        Path(importlib.util.cache_from_source(str(file))).unlink()
+
+
 def unload_factories() -> None:
     """Have the factories and the user's modules run afresh when next used, since they may read files."""
     global _loaded
     for name in _loaded.own_modules():
         del sys.modules[name]
-    if _loaded.added_folder in sys.path:
-        sys.path.remove(_loaded.added_folder)
+    sys.path[:] = [folder for folder in sys.path if folder not in _loaded.added_folders]
     importlib.invalidate_caches()
     _loaded = _Loaded()
 
@@ -71,20 +117,18 @@ def _module(script: Path) -> ModuleType:
     if not _loaded.modules:
         _loaded.known_before = frozenset(sys.modules)
     for file in [script, *imported_files(script).values()]:
-        _loaded.stamps[file] = stamp_of(file)
-        # Python trusts bytecode whose source has the same size, and the same time to the second.
-        with suppress(OSError):
-            Path(importlib.util.cache_from_source(str(file))).unlink()
+        _watch(file)
     if str(script.parent) not in sys.path:
-        _loaded.added_folder = str(script.parent)
-        sys.path.append(_loaded.added_folder)  # so that it can import its neighbours, as a script can
+        _loaded.added_folders.append(str(script.parent))
+        sys.path.append(str(script.parent))  # so that it can import its neighbours, as a script can
     spec = importlib.util.spec_from_file_location(f"simeon_user_{script.stem}", script)
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = _loaded.modules[script] = module
     try:
-        spec.loader.exec_module(module)
+        with watching_imports():
+            spec.loader.exec_module(module)
     except BaseException:
         unload_factories()
         raise

@@ -1,18 +1,23 @@
 """What the user's data and model really are. A factory can read anything, so only running it tells."""
 
 import hashlib
+import inspect
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType
 
 import torch
 
 from simeon.experiment.identity import forget_digests
 from simeon.experiment.schema import Experiment
 from simeon.lab.data import forget_dataset, load_dataset
-from simeon.lab.factories import seeded, unload_factories
+from simeon.lab.factories import is_users_file, seeded, unload_factories, watching_imports
 from simeon.lab.networks import build_network, weights_of
-from simeon.storage import checksum
+from simeon.storage import checksum, digest_of
 
 DATA = "the data's checksum"
 NETWORK = "the network's checksum"
+CODE = "the loaded modules' checksum"
 _PROBES = 2  # examples that the network is tried on
 
 
@@ -24,21 +29,38 @@ def forget_loaded() -> None:
 
 
 def fingerprint(experiment: Experiment) -> dict[str, str]:
-    """Checksums of what `identity` cannot see: the examples that are loaded, and the network that is made."""
+    """Checksums of what `identity` cannot see: the examples, the network and the modules that get loaded."""
     has_data = experiment.data.path is not None or experiment.data.public is not None
     if not has_data and experiment.model.factory is None:
         return {}
+    has_code = experiment.data.name == "factory" or experiment.model.factory is not None
+    if has_code:  # a module that is already loaded would go unseen
+        forget_dataset()
+        unload_factories()
     on_host = experiment.training.model_copy(update={"device": "cpu"})  # a cluster's client may have no GPU
-    data = load_dataset(experiment.model_copy(update={"training": on_host}))
+    with watching_imports() as files:
+        data = load_dataset(experiment.model_copy(update={"training": on_host}))
     found = {DATA: data.checksum} if has_data else {}
     if experiment.model.factory is not None:
-        with seeded(), torch.no_grad():
+        with watching_imports() as more_files, seeded(), torch.no_grad():
             network = build_network(experiment.model, data, seed=0).eval()
             size = float(network(data.inputs[:_PROBES].clone()).abs().sum())
-        # Few digits, since the last ones differ between processors.
-        traits = {"layers": _layers(network), "output": f"{size:.4g}"}
-        found[NETWORK] = checksum(traits, weights_of(network))
+            # Few digits, since the last ones differ between processors.
+            traits = {"layers": _layers(network), "output": f"{size:.4g}"}
+            found[NETWORK] = checksum(traits, weights_of(network))
+            with suppress(Exception):  # it is run only for what it imports; training reports any fault
+                network.train()(data.inputs[:_PROBES].clone())
+        files |= more_files | _sources(network)
+    if has_code:
+        found[CODE] = checksum({"files": sorted(map(digest_of, files))}, {})
     return found
+
+
+def _sources(network: torch.nn.Module) -> set[Path]:
+    """The user's files that hold the layers' code, even if they were run without an import."""
+    methods = [inspect.getattr_static(layer, "forward", None) for layer in network.modules()]
+    files = {Path(method.__code__.co_filename) for method in methods if isinstance(method, FunctionType)}
+    return set(filter(is_users_file, files))
 
 
 def _layers(network: torch.nn.Module) -> str:

@@ -10,7 +10,7 @@ from simeon.experiment.identity import identity
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.journal import RECORD_FILE, Journal
 from simeon.federation.record import Record, Round, subfolder
-from simeon.lab.fingerprint import DATA, NETWORK, fingerprint, forget_loaded
+from simeon.lab.fingerprint import CODE, DATA, NETWORK, fingerprint, forget_loaded
 from simeon.lab.run import Run
 from simeon.lab.simulation import Simulation
 from simeon.lab.sources.own import check_same_split, split_of
@@ -18,6 +18,7 @@ from simeon.models.files import write_model
 from simeon.storage import Format, occupied, write_text
 
 MODEL_FILE = "model.safetensors"
+_TUNED_FOLDER = "sites"
 ENCODING = Format("input encoding", 1)
 
 
@@ -98,6 +99,8 @@ def _train(run: Run, journal: Journal, place: Path, on_round: Callable[[str, Rou
         on_round(rule, entry)
     try:
         for entry in run.rounds(untrained=not has_trained(journal.record)):
+            for outdated in (place / _TUNED_FOLDER).glob("[0-9]*-*.safetensors"):
+                outdated.unlink()  # it was fine-tuned from an earlier round's model
             journal.commit(entry, run.coordinator, run.snapshot())
             on_round(rule, entry)
     except RoundError:  # a spent budget, say, ends a run for good; and a lost round changed no weight
@@ -115,8 +118,8 @@ def _finish(run: Run, journal: Journal, place: Path) -> None:
     for number, (site, model, score) in enumerate(run.fine_tune()):
         scores[site] = score
         if model is not None:
-            (place / "sites").mkdir(exist_ok=True)
-            write_model(place / "sites" / f"{number}-{subfolder(site)}.safetensors", dict(model))
+            (place / _TUNED_FOLDER).mkdir(exist_ok=True)
+            write_model(place / _TUNED_FOLDER / f"{number}-{subfolder(site)}.safetensors", dict(model))
     if scores:
         journal.annotate(sites=scores)
 
@@ -129,7 +132,7 @@ def _check_resumable(record: Record, identities: dict[str, Any], rounds: int, fo
     if len(record.rounds) > rounds:
         changes.append(f"it has {len(record.rounds)} rounds")
     if changes and record.rounds:
-        drawn = all(change.startswith((DATA, NETWORK)) for change in changes)
+        drawn = all(change.startswith((CODE, DATA, NETWORK)) for change in changes)
         hint = ". What it is made from has changed, or a factory draws unseeded random numbers" * drawn
         raise SettingError(
             f"{folder} holds a run of a different experiment ({'; '.join(sorted(changes))}): "

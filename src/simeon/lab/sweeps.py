@@ -24,6 +24,7 @@ from simeon.experiment.sweep import Cell, key_of
 from simeon.extras import require
 from simeon.kernels.threads import thread_count
 from simeon.lab.data import device_of
+from simeon.lab.factories import watching_imports
 from simeon.lab.fingerprint import fingerprint, forget_loaded
 from simeon.lab.runs import has_trained, why_untrained
 from simeon.lab.simulation import Simulation
@@ -47,7 +48,8 @@ def run_cell(experiment: Experiment, key: str, sweep: str) -> Outcome:
         if key_of(experiment) != key:
             raise FileError("its model or data files changed during the sweep, or differ on a worker")
         gc.collect()  # the last cell's data may be large, and is held in a cycle
-        record = Simulation(experiment, experiment.rules[0]).run()
+        with watching_imports():  # so that the next sweep loads them afresh
+            record = Simulation(experiment, experiment.rules[0]).run()
     if not has_trained(record):
         raise RoundError(why_untrained(record))
     return Outcome.of(record)
