@@ -152,6 +152,23 @@ def test_weights_that_share_their_storage_move_together(command):
     torch.testing.assert_close(torch.load("g.pt", weights_only=True), {"embed": table + 2, "head": table + 2})
 
 
+def test_tied_weights_stay_tied_from_round_to_round(command):
+    table = torch.ones(2, 3)
+    save({"embed": table, "head": table, "b": torch.zeros(2)}, "g.pt")
+    for round in (10, 20):
+        files = [save({"embed": table + round + i, "b": torch.ones(2)}, f"{i}.pt") for i in (1, 2, 3)]
+        command("aggregate", *files, "--base", "g.pt", "-o", "g.pt", *MEAN)
+    torch.testing.assert_close(torch.load("g.pt", weights_only=True)["head"], table + 22)
+
+
+def test_a_tie_that_the_base_no_longer_shows_is_not_left_behind(command):
+    table = torch.ones(2, 3)
+    save({"embed": table, "head": table.clone(), "b": torch.zeros(2)}, "g.pt")
+    files = [save({"embed": table + i, "b": torch.ones(2)}, f"{i}.pt") for i in (1, 2, 3)]
+    done = command("aggregate", *files, "--base", "g.pt", "-o", "next.pt", *MEAN)
+    assert (done.code, "'head' is missing" in done.err) == (1, True)
+
+
 def test_a_state_dict_keeps_its_modules_versions(command):
     base = OrderedDict(filled(0))
     base._metadata = {"": {"version": 2}}

@@ -48,14 +48,19 @@ def _tied(missing: Weights, sent: Weights, keeps_ties: bool) -> set[str]:
     """Those of the missing entries that are a sent one under another name."""
     missing = _arrays(missing)
     sent = _arrays(sent)
+    shared = set()
     if keeps_ties:
         entries = sent | missing  # a tie is to the first name, so to a sent one if there is any
         firsts = ties(entries, entries.values())
-        return {name for name in missing if firsts.get(name) in sent}
-    # Only values can tell. A copy of all that is sent is a second network, such as a frozen teacher.
-    if len(sent) > 1 and all(_is_among(entry, missing) for entry in sent.values()):
-        return set()
-    return {name for name, entry in missing.items() if any(is_twin(entry, other) for other in sent.values())}
+        shared = {name for name in missing if firsts.get(name) in sent}
+    rest = without(missing, shared)
+    # A copy of all that is sent is a second network, such as a frozen teacher.
+    if (keeps_ties or len(sent) > 1) and all(_is_among(entry, rest) for entry in sent.values()):
+        return shared
+    # Moving a model off a GPU unties its weights. Left behind, one would overwrite its twin when loaded.
+    return shared | {
+        name for name, entry in rest.items() if any(is_twin(entry, own) for own in sent.values())
+    }
 
 
 def is_twin(entry: Array, other: Array) -> bool:
