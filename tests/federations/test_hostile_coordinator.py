@@ -1,5 +1,6 @@
 """Real sites, with their own folders and state on disk, under a coordinator that asks what it likes."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -64,6 +65,11 @@ def test_a_model_that_overflows_on_a_sites_data_gets_an_ordinary_answer_and_uses
     for round, model in enumerate([scaled(1e14), MODEL | {"1.weight": scaled(1e30)["1.weight"]}], 1):
         assert deal(home, round, model).kind == "train"
         assert deal(home, round, MODEL).kind == DECLINED
+
+
+def test_a_model_in_a_finer_dtype_than_the_site_trains_in_is_refused():
+    reply = deal(federation(COMMITTEE)[0], 1, {name: array.astype(float) for name, array in MODEL.items()})
+    assert "other dtypes" in reply.fields["reason"]
 
 
 def test_a_refusal_uses_the_round_up():
@@ -266,6 +272,32 @@ def test_a_file_that_is_dealt_out_anew_has_no_fresh_budget():
     for home in homes:
         pin(home, App(Path("fed/app")))
     assert not any(map(trains, homes))
+
+
+def test_a_site_that_has_left_does_not_spend_the_budget_of_those_with_a_few_like_rows():
+    write_table("data/a.csv", ROWS)
+    write_table("data/b.csv", [*ROWS[:10], *((age, 7) for age in range(30))])
+    assert trains(hospital("first", "data/a.csv"))
+    App(Path("first/app")).enrol("a", None)
+    pin(hospital("first", "data/b.csv", number=1), App(Path("first/app")))
+    assert trains(Path("first/sites/b"))
+
+
+@pytest.mark.parametrize("rare", [2, 1])
+def test_an_app_that_reorders_classes_cannot_tell_whether_the_site_has_one(rare):
+    def table(labels):
+        return "\n".join(["age,weight,ill", *(f"{i},{i},{label}" for i, label in enumerate(labels))])
+
+    Path("sample.csv").write_text(table([0, 1, 2, 3] * 5))
+    Path("own.csv").write_text(table([0, 1, rare] * 5))
+    federation(TABLE + 'privacy = { mode = "clear", dp = { level = "label", epsilon = 2 } }', "fed", "abc")
+    home = hospital("fed", "own.csv", level="label")
+    model = weights_of(perceptron((2,), [32], 4))
+    assert ask(home, 1, "train", model).kind == "train"
+    file = Path("fed/app/encoding.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"classes": [0, 1, 3, 2]}))
+    pin(home, App(Path("fed/app")))
+    assert "is spent" in ask(home, 1, "train", model, {"again": True}).fields["reason"]
 
 
 def test_a_spent_folder_does_not_spoil_data_of_which_it_released_nothing():

@@ -233,6 +233,31 @@ def test_a_shortened_marker_does_not_read_off_another_sites_length(mode):
     assert len(markers) == 1
 
 
+@pytest.mark.parametrize(
+    ("mode", "rule"), [("enclave", "simeon"), ("enclave", "median"), ("committee", "mean")]
+)
+def test_a_colluders_tiny_update_leaves_all_the_honest_ones_or_none(mode, rule, random):
+    honest = random.normal(size=(4, 200)) * np.array([[1e3], [3e3], [1e4], [3e4]])
+    found = set()
+    for exponent in range(0, -150, -3 if mode == "enclave" else -30):
+        updates = np.vstack([honest, np.eye(200)[0] * 2.0**exponent, honest[:2]]).astype(np.float32)
+        stage = Stage(updates, mode, rule, **({"clip": 1e6} if mode == "committee" else {}))
+        stage.silence(s5="train", s6="train")
+        released = stage.run().value["w"][1:].astype(float)
+        found.add(released.any())
+        if released.any():
+            assert np.corrcoef(released, honest[:, 1:])[0, 1:].max() < 0.9
+    assert found == {True, False}
+
+
+@pytest.mark.parametrize("rule", ["simeon", "centered-clipping", "median"])
+def test_an_update_among_zeros_is_released_neither_then_nor_later(rule):
+    stage = Stage(np.diag([1, 0, 0, 0, 0]).astype(np.float32), "enclave", rule)
+    assert not stage.run(1).value["w"].any()
+    stage.updates = dict.fromkeys(stage.updates, np.array([0, 1, 1, 1, 1], np.float32))
+    assert stage.run(2).value["w"][0] == 0
+
+
 def test_the_length_of_a_holders_messages_does_not_tell_whom_the_rule_marked_down():
     lengths = set()
     for factor in (1, -1, 5):

@@ -11,7 +11,9 @@ from simeon.storage import Format, digest_of
 from simeon.types import Array
 
 MARKS = Format("data marks", 1)
+_SETS = "sources", "shards", "deals"
 _BEYOND_CHANCE = 3  # times as many equal pairs of records as unrelated tables would have
+_FLUKES = 20  # more, since neither table need happen to show how often that is
 _MOST = 0.9  # of the smaller set of records
 
 
@@ -19,40 +21,36 @@ _MOST = 0.9  # of the smaller set of records
 class Marks:
     """Hashes of all the data that one site folder has trained on."""
 
-    app: str
+    federation: str
     site: str
-    """The fingerprint of the app that it last ran, and its name there."""
+    """The fingerprint of its federation's certificate authority, which outlasts apps; and its name."""
     sources: frozenset[str]
     """Of the data's path, and of its file."""
     shards: frozenset[str]
     """Of all the site's records together: one for each set of them that it has had."""
+    deals: frozenset[str]
+    """Of each way in which the data at that path has been dealt out to sites."""
     records: dict[str, Array]
     """Of each record, sorted, for each way of reading them."""
 
     @classmethod
-    def of(cls, app: str, site: str, path: Path, records: dict[str, Array]) -> "Marks":
+    def of(cls, federation: str, site: str, path: Path, deal: str, records: dict[str, Array]) -> "Marks":
         sources = {hashlib.sha256(os.fsencode(path.resolve())).hexdigest()}
         if path.is_file() and path.suffix != ".py":  # sites may load unlike data with copies of one script
             sources.add(digest_of(path))
         records = {kind: np.sort(hashes) for kind, hashes in records.items()}
         shard = hashlib.sha256(b"".join(hashes.tobytes() for hashes in records.values())).hexdigest()
-        return cls(app, site, frozenset(sources), frozenset([shard]), records)
+        return cls(federation, site, frozenset(sources), frozenset([shard]), frozenset([deal]), records)
 
     @classmethod
     def load(cls, path: Path) -> "Marks":
         header, records = MARKS.load(path)
-        return cls(
-            header["app"], header["site"], frozenset(header["sources"]), frozenset(header["shards"]), records
-        )
+        sets = {name: frozenset(header[name]) for name in _SETS}
+        return cls(header["federation"], header["site"], records=records, **sets)
 
     def save(self, path: Path) -> None:
-        header = {
-            "app": self.app,
-            "site": self.site,
-            "sources": sorted(self.sources),
-            "shards": sorted(self.shards),
-        }
-        MARKS.save(path, header, self.records)
+        sets = {name: sorted(getattr(self, name)) for name in _SETS}
+        MARKS.save(path, {"federation": self.federation, "site": self.site, **sets}, self.records)
 
     def including(self, earlier: "Marks") -> "Marks":
         """A folder goes on answering for data that it no longer uses."""
@@ -60,26 +58,23 @@ class Marks:
         for kind, hashes in self.records.items():
             before = records.get(kind, hashes[:0])
             records[kind] = np.sort(np.append(hashes, before[~np.isin(before, hashes)]))
-        return replace(
-            self, sources=self.sources | earlier.sources, shards=self.shards | earlier.shards, records=records
-        )
+        sets = {name: getattr(self, name) | getattr(earlier, name) for name in _SETS}
+        return replace(self, records=records, **sets)
 
     def meets(self, other: "Marks") -> bool:
         """Whether the two are likely to have a patient in common, and not just rows that look alike."""
         if self.shards & other.shards:
             return True
-        fellows = self.app == other.app and self.site != other.site
-        if self.sources & other.sources:  # one file: its parts are apart only if it was dealt out just once
-            return not (
-                fellows and len(self.shards) == len(other.shards) == 1 and not self._overlaps(other, True)
-            )
-        return self._overlaps(other, fellows)
-
-    def _overlaps(self, other: "Marks", fellows: bool) -> bool:
-        """Sites of one app are meant to have different patients, so for `fellows` it takes both signs."""
-        judge = all if fellows else any
-        kinds = self.records.keys() & other.records.keys()
-        return any(judge(_signs_of_overlap(self.records[kind], other.records[kind])) for kind in kinds)
+        fellows = self.federation == other.federation and self.site != other.site
+        dealt_once = fellows and len(self.deals | other.deals) == 1
+        if self.sources & other.sources and not dealt_once:
+            return True
+        for kind in self.records.keys() & other.records.keys():
+            beyond_chance, contained = _signs_of_overlap(self.records[kind], other.records[kind])
+            # With very few distinct rows any table contains another, and fellows are meant to be apart.
+            if beyond_chance or (contained and not fellows):
+                return True
+        return False
 
 
 def _signs_of_overlap(first: Array, second: Array) -> tuple[bool, bool]:
@@ -96,7 +91,7 @@ def _signs_of_overlap(first: Array, second: Array) -> tuple[bool, bool]:
     chance = equal_within / max(_pairs(np.array([len(first), len(second)])), 1)
     equal_across = first_counts[in_first] @ second_counts[in_second]
     shared = np.minimum(first_counts[in_first], second_counts[in_second]).sum()
-    beyond_chance = equal_across > _BEYOND_CHANCE * chance * len(first) * len(second)
+    beyond_chance = equal_across > _BEYOND_CHANCE * chance * len(first) * len(second) + _FLUKES
     return bool(beyond_chance), bool(shared >= _MOST * min(len(first), len(second)))
 
 

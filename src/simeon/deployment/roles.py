@@ -12,7 +12,7 @@ from cryptography import x509
 
 from simeon.attacks import View
 from simeon.deployment import keys
-from simeon.deployment.app import App
+from simeon.deployment.app import AUTHORITY, App
 from simeon.deployment.home import KEY, Own
 from simeon.deployment.marks import Marks
 from simeon.errors import FileError, ModelError, RefusalError, RepeatError, SettingError
@@ -86,9 +86,13 @@ def _ledger(home: Path, app: App, own: Own, roster: Roster, data: Dataset) -> "L
     settings = roster.experiment.data
     source = settings.path or ""
     path = Path(source.rpartition(":")[0] if settings.name == "factory" else source)
-    shard = Shards(roster, data).at(1)[roster.names.index(own.name)]
-    records = {kind: hashes[shard] if own.share else hashes for kind, hashes in data.hashes.items()}
-    marks = Marks.of(app.fingerprint, own.name, path, records)
+    records = data.hashes
+    deal = ""
+    if own.share:
+        shards = Shards(roster, data).at(1)
+        deal = digest({str(site): records["inputs"][shard] for site, shard in shards.items()}).hex()
+        records = {kind: hashes[shards[roster.names.index(own.name)]] for kind, hashes in records.items()}
+    marks = Marks.of(keys.fingerprint(app.files[AUTHORITY]), own.name, path, deal, records)
     following: Ledger = require("simeon.deployment.budget", "privacy").DataLedger(
         own.budget, file, path, marks
     )
@@ -226,6 +230,10 @@ class _SiteRole:
                 "round %s: the model cannot be trained, so this site's update is zero", message.round
             )
             return Contribution(np.zeros(sent.dimension, sent.precision))
+        if (
+            sent.dtypes != self._layout.dtypes
+        ):  # an update is blurred by the rounding of the dtype that was sent
+            raise RefusalError("the model is not the pinned app's: it has other dtypes")
         self._claim_momentum(store)
         with self._within_the_apps_epsilon(store):
             done = delivered(self._population.play(message.round, {name: store}, model), name)

@@ -50,15 +50,24 @@ class Guard:
             self._ledger(store).check(self._sgd(store).release(len(shard)), rounds)
         elif noise.by_client:
             self._ledger(store).charge(updates.release(noise, rounds), rounds)
-        else:  # labels are randomised once, and kept: a second draw would be a second release
-            truth = self._truth[shard]
-            source = digest({"labels": truth}, self._data.classes, noise.epsilon)
-            if "labels" not in store or store["labels of"].tobytes() != source:
-                store["labels"] = randomise_labels(
-                    truth, self._data.classes, noise.epsilon, self._ledger(store)
-                )
-                store["labels of"] = octets(source)
-            self._data.labels[shard] = torch.tensor(store["labels"]).to(self._data.labels)
+        else:
+            self._data.labels[shard] = torch.tensor(self._noisy_labels(store, shard)).to(self._data.labels)
+
+    def _noisy_labels(self, store: Store, shard: Array) -> Array:
+        """They are randomised once, and kept: a second draw would be a second release."""
+        data = self._experiment.data
+        truth = self._truth[shard]
+        content = digest({"labels": truth}, self._data.classes, self._noise.epsilon)
+        # Else a new app could ask whether its reading of the labels equals the last one's.
+        reading = digest({"shard": shard}, self._data.encoding["classes"], data.label)
+        same = "labels" in store and store["labels of"].tobytes() == content
+        if not same or store.get("labels as", octets(reading)).tobytes() != reading:
+            store["labels"] = randomise_labels(
+                truth, self._data.classes, self._noise.epsilon, self._ledger(store)
+            )
+            store["labels of"] = octets(content)
+        store["labels as"] = octets(reading)
+        return store["labels"]
 
     def train(self, store: Store, shard: Array, model: Weights, attack: Attack | None) -> Weights:
         data = self._data

@@ -116,7 +116,7 @@ def _of_mode(session: Session) -> list[str]:
     if privacy.share_metrics:
         lines.append(
             "The coordinator also sees each site's number of test examples, and its test accuracy "
-            "for one model a round."
+            "for one model a round, and before and after any fine-tuning."
         )
     return lines
 
@@ -191,7 +191,7 @@ def _of_weighing(session: Session) -> list[str]:
         ]
     return [
         f"The coordinator learns one weighted sum of at least {least} sites' updates, who was left out, "
-        "and the updates' median length to within a factor of two.",
+        "the largest weight, and the updates' median length to within a factor of two.",
         guarantee,
         f"The {privacy.holders} holders learn each update's length, the angles between updates, and the "
         f"weights. No party sees an update, while the holders follow the protocol and at most "

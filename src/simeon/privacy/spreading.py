@@ -20,6 +20,7 @@ LENGTH_RATIO = 4  # the same for what an update adds to the sum: its weight time
 _RANKING_RATIO = 2  # the same for lengths under rules that cannot give a long update less weight
 _PURPOSE = "so that the result isolates no site,"
 _SLACK = 1 + 1e-9  # so that rounding alone alters no plan
+_VANISHING = 2.0**-60  # a length that counts as zero, or some factors would underflow float32 and others not
 _NEGLIGIBLE = 1e-3  # of the largest weight
 
 
@@ -80,8 +81,9 @@ def _spread_sum(plan: Weighted, cohort: Cohort, lengths: Array, count: int) -> S
         levelling = f"{_PURPOSE} the {count} largest weights were brought within a factor of {WEIGHT_RATIO}"
     added = weights * lengths
     least = _nth_largest(added, count)
-    # The rule did not want the raised sites, so they add as little as they can while still counting.
-    factors = np.where(raised, _shortening(added, 2 * least), _shortening(added, LENGTH_RATIO * least))
+    factors = _shortening(added, LENGTH_RATIO * least)
+    if factors.any():  # the rule did not want the raised sites, so they add as little as still counts
+        factors[raised] = _shortening(added, max(2 * least, _VANISHING))[raised]
     note = joined(levelling, shortening_note(factors))
     return Spread(replace(plan, coefficients=weights * factors), shares(weights), note)
 
@@ -91,7 +93,9 @@ def _shortening(lengths: Array, most: float) -> Array:
 
     A site can read its own factor off the result, and `most` itself would be another site's exact length.
     """
-    target = 2.0 ** math.floor(math.log2(most * _SLACK)) if most else 0.0
+    if most < _VANISHING:
+        return np.zeros(len(lengths))
+    target = 2.0 ** math.floor(math.log2(most * _SLACK))
     factors: Array = np.divide(target, lengths, out=np.ones(len(lengths)), where=lengths > _SLACK * most)
     return factors
 

@@ -13,10 +13,14 @@ from simeon.privacy.parties import Store
 from simeon.privacy.protocol import Session, joined, keep_view
 from simeon.privacy.rounding import length_of
 from simeon.privacy.spreading import Spread, ranking_factors, shortening_note, spread
-from simeon.rules.base import Cohort, Plan, Rule
+from simeon.rules.base import Cohort, Plan, Rule, Weighted
 from simeon.rules.memory import Memory
 from simeon.rules.names import describe
 from simeon.storage import nest, unnest
+
+
+class _NothingToReleaseError(Exception):
+    """Too few updates have any length to hide the others. Its argument is the sites that were heard."""
 
 
 class _Spreading(Rule):
@@ -45,6 +49,8 @@ class _Spreading(Rule):
         # Not from that matrix: it is taken about a centre that colluders could move far from the others.
         lengths = np.array([length_of(self._updates[site]) for site in cohort.ids])
         self.outcome = spread(plan, cohort, lengths, self._comparable)
+        if isinstance(self.outcome.plan, Weighted) and not self.outcome.plan.coefficients.any():
+            raise _NothingToReleaseError(cohort.ids)
         return self.outcome.plan, memory
 
 
@@ -80,6 +86,10 @@ def aggregate_hidden(
     aggregator.rule = spreading
     try:
         result = aggregator.aggregate(updates)
+    except _NothingToReleaseError as nothing:
+        heard = nothing.args[0]
+        rejected = {site: "its update is unusable" for site in updates if site not in heard}
+        result = Result(np.zeros_like(updates[heard[0]]), dict.fromkeys(heard, 0.0), rejected)
     except QuorumError:
         least = max(rule.quorum, session.privacy.quorum(cohort_size))
         raise RefusalError(f"an aggregate needs {least} sites, and has fewer") from None
