@@ -11,7 +11,9 @@ from support import federation
 
 import simeon
 from simeon.deployment.app import App
+from simeon.deployment.marks import Marks
 from simeon.federation.record import Record
+from simeon.lab.sources.examples import Examples
 from simeon.privacy import Budget, Ledger
 from simeon.privacy.committee.verdict import Verdict
 from simeon.privacy.durable import DurableParty
@@ -86,3 +88,14 @@ def test_a_round_that_was_applied_is_recognised(stored, command, options):
     done = command("aggregate", "a.npz", "b.npz", "c.npz", "--base", model, "-o", model, *state, "--json")
     assert json.loads(done.out)["repeat"]
     assert Path(model).read_bytes() == (stored / "rounds" / model).read_bytes()
+
+
+def test_stored_marks_still_recognise_their_records(tmp_path):
+    def marks(inputs):
+        examples = Examples(inputs, np.zeros(30), np.zeros(30, bool), columns=("age", "weight"))
+        return Marks.of("second", "north", tmp_path / "copy.csv", "", {"inputs": examples.hashes()})
+
+    kept = Marks.load(Path(__file__).parent / "v2/ledgers/north.marks")
+    inputs = np.arange(60.0).reshape(30, 2)
+    assert marks(inputs + 2).meets(kept)
+    assert not marks(inputs + 1).meets(kept)
