@@ -300,6 +300,21 @@ def test_an_app_that_reorders_classes_cannot_tell_whether_the_site_has_one(rare)
     assert "is spent" in ask(home, 1, "train", model, {"again": True}).fields["reason"]
 
 
+def test_a_fellow_site_has_no_fresh_budget_for_the_same_path():
+    write_table("data/patients.csv", ROWS)
+    assert trains(hospital("first", "data/patients.csv"))
+    write_table("data/patients.csv", [(age, 2.2 * weight) for age, weight in ROWS])
+    assert not trains(hospital("first", "data/patients.csv", number=1))
+
+
+def test_an_app_with_too_few_enrolled_sites_is_not_pinned(command):
+    home = federation(COMMITTEE)[0]
+    for name in NAMES[2:]:
+        App(Path("fed/app")).enrol(name, None)
+    assert "needs 3 sites" in command("site", "pin", home, "fed/app").err
+    assert pinned(home).fingerprint != App(Path("fed/app")).fingerprint
+
+
 def test_a_spent_folder_does_not_spoil_data_of_which_it_released_nothing():
     write_table("data/old.csv", ROWS)
     write_table("data/new.csv", [(age, 9) for age in range(30)])

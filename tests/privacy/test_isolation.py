@@ -12,6 +12,7 @@ from support import EVERY_RULE, federation
 
 import simeon
 from simeon.privacy import Noise, Privacy, rehearse
+from simeon.privacy.committee.verdict import Verdict
 from simeon.privacy.compression import Compressor, Rotation
 from simeon.privacy.messages import recalled
 from simeon.privacy.protocol import Contribution, Session
@@ -256,6 +257,33 @@ def test_an_update_among_zeros_is_released_neither_then_nor_later(rule):
     assert not stage.run(1).value["w"].any()
     stage.updates = dict.fromkeys(stage.updates, np.array([0, 1, 1, 1, 1], np.float32))
     assert stage.run(2).value["w"][0] == 0
+
+
+@pytest.mark.parametrize("rule", ["median", "trimmed-mean", "nnm+median"])
+def test_a_colluders_spike_does_not_leave_a_short_update_alone_at_the_median(rule, random):
+    updates = random.normal(size=(5, 2000)) * np.array([[0], [0.03], [1], [1], [0]])
+    updates[4, 0] = 45
+    released = rehearse(updates, mode="enclave", rule=rule, f=1).value
+    assert abs(np.corrcoef(released[1:], updates[1, 1:])[0, 1]) < 0.2
+
+
+def test_weights_that_round_to_a_few_units_release_nothing():
+    lengths = np.array([1e9, 2e9, 3e9, 4e9, 0.4])
+    session = Session(Privacy(mode="committee"), Mean(), 7)
+    verdict, safe = Verdict.first(session).following(session, 1, list("abcde"), np.diag(lengths**2), 5, 5)
+    assert safe.plan.coefficients.all()
+    assert not verdict.weights.any()
+
+
+def test_the_mean_length_under_masked_does_not_depend_on_the_coordinators_clip_norm():
+    session = Session(Privacy(mode="masked"), Mean(), 5)
+    update = Contribution(np.full(4, 0.1, np.float32))
+    assert len({Summation(session, 4, 5, clip, 1).encode(update, "a")[-1] for clip in (1e-9, 1.0, 1e9)}) == 1
+
+
+def test_a_site_without_a_declared_size_counts_as_the_smallest_in_the_statement_too():
+    done = rehearse(np.eye(5), mode="masked", sizes={0: 1000, 1: 900, 2: 10}, silent={1: "train"})
+    assert f"one site can be {done.value[0]:.0%} of a release" in " ".join(done.statement)
 
 
 def test_the_length_of_a_holders_messages_does_not_tell_whom_the_rule_marked_down():

@@ -159,8 +159,9 @@ def pin(
     digits = offered.fingerprint.replace("-", "")
     if expected is not None and "".join(filter(str.isalnum, expected.lower())) != digits:
         raise SettingError(f"the app's fingerprint is {offered.fingerprint}, not {expected}")
+    statement = offered.statement
     folder.pin(home, offered)
-    for line in offered.statement:
+    for line in statement:
         announce(line)
     rows = [
         [name, fingerprint(m.key.encode()) if m.key else "not enrolled"]

@@ -17,7 +17,7 @@ from simeon.lab.roster import Roster
 from simeon.lab.runs import ENCODING
 from simeon.limits import MAX_APP_BYTES
 from simeon.privacy.protocol import Session
-from simeon.privacy.soundness import statement
+from simeon.privacy.soundness import check, statement
 from simeon.settings import Settings
 from simeon.storage import Format, read_bytes, write_text
 from simeon.validation import validate
@@ -122,7 +122,10 @@ class App:
     @property
     def statement(self) -> list[str]:
         """Who can learn what."""
-        lines = statement(self.session(roster := self.roster()))
+        roster = self.roster()
+        session = self.session(roster)
+        check(session.privacy, session.rule, session.cohort, bool(session.sizes))  # too few may be enrolled
+        lines = statement(session)
         if roster.experiment.privacy.dp:
             lines.append(
                 "That ε is this app's. Any other, or this one changed, adds to it up to the site's budget."

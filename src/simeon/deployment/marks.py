@@ -29,7 +29,7 @@ class Marks:
     shards: frozenset[str]
     """Of all the site's records together: one for each set of them that it has had."""
     deals: frozenset[str]
-    """Of each way in which the data at that path has been dealt out to sites."""
+    """Of each way in which the data at that path has been dealt out to sites; empty if it was taken whole."""
     records: dict[str, Array]
     """Of each record, sorted, for each way of reading them."""
 
@@ -66,7 +66,7 @@ class Marks:
         if self.shards & other.shards:
             return True
         fellows = self.federation == other.federation and self.site != other.site
-        dealt_once = fellows and len(self.deals | other.deals) == 1
+        dealt_once = fellows and len(self.deals | other.deals) == 1 and all(self.deals)
         if self.sources & other.sources and not dealt_once:
             return True
         for kind in self.records.keys() & other.records.keys():

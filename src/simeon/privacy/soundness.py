@@ -152,7 +152,10 @@ def _of_summing(session: Session) -> list[str]:
         "is poorly hidden by the rest.",
     ]
     if session.sizes:
-        *others, largest = sorted(session.sizes.values())
+        sizes = sorted(session.sizes.values())
+        *others, largest = (
+            sizes[:1] * (session.cohort - len(sizes)) + sizes
+        )  # the unlisted count as the smallest
         share = largest / (largest + sum(others[: least - 1]))
         honest_share = largest / (largest + sum(others[: honest - 1]))
         comparable = 1 + sum(WEIGHT_RATIO * size >= largest for size in others[: honest - 1])

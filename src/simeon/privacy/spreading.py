@@ -43,7 +43,9 @@ def spread(plan: Plan, cohort: Cohort, lengths: Array, count: int) -> Spread:
     if isinstance(plan, Weighted):
         return _spread_sum(plan, cohort, lengths, count)
     mixing = np.eye(len(cohort)) if plan.mixing is None else plan.mixing
-    keep = _enough_ranks(mixing, plan.keep, count)
+    # The values nearest a median are those of the shortest updates, which hide nothing of longer ones.
+    short = int((lengths < _nth_largest(lengths, count) / _RANKING_RATIO).sum())
+    keep = _enough_ranks(mixing, plan.keep, count + short)
     if keep == plan.keep:
         return Spread(plan, None, None)
     if keep is not None:
@@ -60,6 +62,12 @@ def ranking_factors(lengths: Array, count: int) -> Array:
     Else colluders' huge values could swallow the others' in rounding and then cancel, leaving one site's.
     """
     return _shortening(lengths, _RANKING_RATIO * _nth_largest(lengths, count))
+
+
+def still_spread(weights: Array, lengths: Array, count: int) -> bool:
+    """Whether weights that have been rounded leave `count` updates with comparable parts in the sum."""
+    added = weights * lengths
+    return bool(added.max() <= 1.01 * LENGTH_RATIO * _nth_largest(added, count))
 
 
 def shortening_note(factors: Array) -> str | None:
@@ -82,8 +90,8 @@ def _spread_sum(plan: Weighted, cohort: Cohort, lengths: Array, count: int) -> S
     added = weights * lengths
     least = _nth_largest(added, count)
     factors = _shortening(added, LENGTH_RATIO * least)
-    if factors.any():  # the rule did not want the raised sites, so they add as little as still counts
-        factors[raised] = _shortening(added, max(2 * least, _VANISHING))[raised]
+    if 2 * least >= _VANISHING:  # the rule did not want the raised sites, so they add as little as counts
+        factors[raised] = _shortening(added, 2 * least)[raised]
     note = joined(levelling, shortening_note(factors))
     return Spread(replace(plan, coefficients=weights * factors), shares(weights), note)
 
@@ -94,7 +102,7 @@ def _shortening(lengths: Array, most: float) -> Array:
     A site can read its own factor off the result, and `most` itself would be another site's exact length.
     """
     if most < _VANISHING:
-        return np.zeros(len(lengths))
+        return (lengths == 0).astype(float)
     target = 2.0 ** math.floor(math.log2(most * _SLACK))
     factors: Array = np.divide(target, lengths, out=np.ones(len(lengths)), where=lengths > _SLACK * most)
     return factors

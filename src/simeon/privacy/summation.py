@@ -14,7 +14,7 @@ from simeon.privacy.settings import LEAST_NORM, MOST_NORM, WHOLE
 from simeon.types import Array
 
 TAIL = 2  # words after the update: whether it was clipped, and the logarithm of its length
-_OCTAVE, _OCTAVES = 256, 8  # that logarithm's steps, and its range either way
+_OCTAVE, _OCTAVES = 256, 8  # that logarithm's steps, and how far it may raise the clip norm in a round
 _SIGMAS = 3  # of a rotated coordinate, past which it is cut
 _NOISE_SIGMAS = 9  # of room for the noise: it wraps once in 10^18 values
 
@@ -113,7 +113,8 @@ class Summation:
             return words
         numbers = rounded(values) if self._rotation else on_grid(values, norm * factor)
         words.view(np.int32)[:-TAIL] = numbers if contribution.honest else numbers.astype(np.int64)
-        octaves = min(max(math.log2(norm / self._clip or 2**-_OCTAVES), -_OCTAVES - 6), _OCTAVES)
+        # Its range is fixed. One that followed the clip norm could be set to saturate for all but one site.
+        octaves = math.log2(min(max(norm or self._clip / 2**_OCTAVES, LEAST_NORM), MOST_NORM))
         words.view(np.int32)[-TAIL:] = clipped, round(_OCTAVE * octaves)
         return words
 
@@ -124,7 +125,8 @@ class Summation:
         if self._noisy:  # a fixed denominator, so that one site's share has a fixed bound
             return total / self._sites, self._clip, None
         clipped, logarithms = words[-TAIL:].view(np.int32).tolist()
-        octaves = min(max(logarithms / _OCTAVE / len(sites), -_OCTAVES - 6), _OCTAVES)
+        octaves = logarithms / _OCTAVE / len(sites) - math.log2(self._clip)
+        octaves = min(max(octaves, -_OCTAVES - 6), _OCTAVES)
         clip = min(max(self._clip * 2**octaves * (2 if self._rotation else 64), LEAST_NORM), MOST_NORM)
         note = shortened(clipped, self._clip) if clipped > 0 else None
         return total / sum(map(self._session.weight, sites)), clip, note

@@ -11,7 +11,7 @@ from safetensors.numpy import load, save
 from simeon.errors import FileError, ModelError, RefusalError
 from simeon.privacy.messages import kept, recalled
 from simeon.privacy.protocol import Session
-from simeon.privacy.spreading import Spread, spread
+from simeon.privacy.spreading import Spread, spread, still_spread
 from simeon.rules.base import Cohort, Weighted
 from simeon.rules.gram import Gram
 from simeon.rules.memory import Memory
@@ -80,9 +80,13 @@ class Verdict:
             "rule": describe(session.rule),
             "sites": sites,
         }
-        safe = spread(plan, cohort, np.sqrt(gram.diagonal()), comparable)
+        lengths = np.sqrt(gram.diagonal())
+        safe = spread(plan, cohort, lengths, comparable)
         assert isinstance(safe.plan, Weighted)
-        return Verdict(head, np.rint(UNIT * safe.plan.coefficients).astype(np.int64), memory), safe
+        weights = np.rint(UNIT * safe.plan.coefficients).astype(np.int64)
+        if not still_spread(weights, lengths, comparable):
+            weights[:] = 0
+        return Verdict(head, weights, memory), safe
 
     def agrees(self, other: "Verdict") -> bool:
         """Up to the rounding by which one machine's BLAS differs from another's."""

@@ -49,9 +49,10 @@ class _Spreading(Rule):
         # Not from that matrix: it is taken about a centre that colluders could move far from the others.
         lengths = np.array([length_of(self._updates[site]) for site in cohort.ids])
         self.outcome = spread(plan, cohort, lengths, self._comparable)
-        if isinstance(self.outcome.plan, Weighted) and not self.outcome.plan.coefficients.any():
+        plan = self.outcome.plan
+        if isinstance(plan, Weighted) and not plan.coefficients @ lengths:
             raise _NothingToReleaseError(cohort.ids)
-        return self.outcome.plan, memory
+        return plan, memory
 
 
 def _shortened(updates: Mapping[str, Any], count: int) -> tuple[dict[str, Any], str | None]:
