@@ -102,7 +102,7 @@ def _shortening(lengths: Array, most: float) -> Array:
     A site can read its own factor off the result, and `most` itself would be another site's exact length.
     """
     if most < _VANISHING:
-        return (lengths == 0).astype(float)
+        return np.where(lengths > 0, 0.0, 1.0)
     target = 2.0 ** math.floor(math.log2(most * _SLACK))
     factors: Array = np.divide(target, lengths, out=np.ones(len(lengths)), where=lengths > _SLACK * most)
     return factors
