@@ -17,11 +17,18 @@ from pathlib import Path
 
 from platformdirs import user_data_path
 
+from simeon.deployment import keys
+from simeon.deployment.app import AUTHORITY, App
+from simeon.deployment.home import Own
 from simeon.deployment.marks import Marks
 from simeon.errors import FileError
 from simeon.experiment.identity import LEDGERS_FOLDER
+from simeon.lab.data import Dataset
+from simeon.lab.partitions import Shards
+from simeon.lab.roster import Roster
 from simeon.privacy.dp.accounting import Event
 from simeon.privacy.dp.ledger import Ledger, read_events, tally, write_events
+from simeon.privacy.messages import digest
 from simeon.privacy.settings import Budget
 from simeon.storage import locked, read_bytes, write_text
 
@@ -92,6 +99,25 @@ class DataLedger(Ledger):
                     "the releases of %a in %s count against this data's budget", other.site, path.parent
                 )
         return self._met[key]
+
+
+def open_ledger(home: Path, app: App, own: Own, roster: Roster, data: Dataset) -> Ledger:
+    """A site's ledger. A public data set has no privacy to lose, so with one each folder starts afresh."""
+    assert own.budget is not None
+    file = home / "ledger.json"
+    if not data.hashes:
+        return Ledger(own.budget, file)
+    settings = roster.experiment.data
+    source = settings.path or ""
+    path = Path(source.rpartition(":")[0] if settings.name == "factory" else source)
+    records = data.hashes
+    deal = ""
+    if own.share:
+        shards = Shards(roster, data).at(1)
+        deal = digest({str(site): records["inputs"][shard] for site, shard in shards.items()}).hex()
+        records = {kind: hashes[shards[roster.names.index(own.name)]] for kind, hashes in records.items()}
+    marks = Marks.of(keys.fingerprint(app.files[AUTHORITY]), own.name, path, deal, records)
+    return DataLedger(own.budget, file, path, marks)
 
 
 def _account_of(ledger: Path) -> str:

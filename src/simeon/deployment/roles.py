@@ -5,25 +5,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from cryptography import x509
 
 from simeon.attacks import View
 from simeon.deployment import keys
-from simeon.deployment.app import AUTHORITY, App
+from simeon.deployment.app import App
 from simeon.deployment.home import KEY, Own
-from simeon.deployment.marks import Marks
 from simeon.errors import FileError, ModelError, RefusalError, RepeatError, SettingError
 from simeon.experiment.schema import OWN_DATA
 from simeon.extras import require
 from simeon.federation.journal import RECORD_FILE
 from simeon.federation.record import Record, Round
-from simeon.lab.data import Dataset, load_dataset
-from simeon.lab.partitions import Shards
+from simeon.lab.data import load_dataset
 from simeon.lab.population import Population, delivered
-from simeon.lab.roster import Roster
 from simeon.lab.runs import MODEL_FILE
 from simeon.limits import MAX_SETTINGS_BYTES
 from simeon.models.files import write_model
@@ -35,9 +31,6 @@ from simeon.privacy.modes import protocol_of
 from simeon.privacy.parties import Message, Party, Store
 from simeon.privacy.protocol import Contribution, Weights
 from simeon.storage import read_bytes
-
-if TYPE_CHECKING:
-    from simeon.privacy.dp.ledger import Ledger
 
 Figures = Mapping[str, float | None]
 _log = logging.getLogger(__name__)
@@ -77,28 +70,6 @@ def _revocation_list(path: Path) -> x509.CertificateRevocationList:
         raise FileError(f"{path} is not a revocation list in DER, as AMD publishes them") from error
 
 
-def _ledger(home: Path, app: App, own: Own, roster: Roster, data: Dataset) -> "Ledger":
-    """A public data set has no privacy to lose, so for one of those each folder starts afresh."""
-    file = home / "ledger.json"
-    if not data.hashes:
-        plain: Ledger = require("simeon.privacy.dp.ledger", "privacy").Ledger(own.budget, file)
-        return plain
-    settings = roster.experiment.data
-    source = settings.path or ""
-    path = Path(source.rpartition(":")[0] if settings.name == "factory" else source)
-    records = data.hashes
-    deal = ""
-    if own.share:
-        shards = Shards(roster, data).at(1)
-        deal = digest({str(site): records["inputs"][shard] for site, shard in shards.items()}).hex()
-        records = {kind: hashes[shards[roster.names.index(own.name)]] for kind, hashes in records.items()}
-    marks = Marks.of(keys.fingerprint(app.files[AUTHORITY]), own.name, path, deal, records)
-    following: Ledger = require("simeon.deployment.budget", "privacy").DataLedger(
-        own.budget, file, path, marks
-    )
-    return following
-
-
 class _SiteRole:
     def __init__(self, home: Path, app: App, own: Own) -> None:
         path = str(home.absolute() / Path(own.data).expanduser()) if own.data else None
@@ -119,7 +90,9 @@ class _SiteRole:
             )
         elif data.sites and list(data.sites) != list(roster.names):
             raise SettingError(f"{path} has other sites than the roster")
-        ledger = _ledger(home, app, own, roster, data) if own.budget else None
+        ledger = None
+        if own.budget:
+            ledger = require("simeon.deployment.budget", "privacy").open_ledger(home, app, own, roster, data)
         self._population = Population(roster, data, ledger, discreet=not experiment.privacy.exposed)
         # What a site has kept of one app's updates must not reach another, which may hide or noise less.
         self._purpose = digest(own.data, "clear" if experiment.privacy.exposed else app.fingerprint).hex()
@@ -161,10 +134,16 @@ class _SiteRole:
     def _use_up(self, store: Store, message: Message) -> None:
         """Each figure answers a question of the coordinator's: allow one a round, and one fine-tuning."""
         number = message.round if message.kind == "evaluate" else self._roster.experiment.rounds
-        app, last = recalled(store, f"last {message.kind}") or (None, 0)
-        if app == self._fingerprint and number <= last:
+        key = f"last {message.kind}"
+        last = self._counter(store, key)
+        if number <= last:
             raise RepeatError(f"it was asked to {message.kind} in round {last} already, and does so once")
-        store[f"last {message.kind}"] = kept([self._fingerprint, number])
+        store[key] = kept([self._fingerprint, number])
+
+    def _counter(self, store: Store, key: str) -> int:
+        """A number that is stored with its app's fingerprint. Under another app it starts from zero."""
+        app, count = recalled(store, key) or (None, 0)
+        return int(count) if app == self._fingerprint else 0
 
     def _evaluate(self, model: Weights, round: int) -> Figures:
         if round == self._roster.experiment.rounds:
@@ -185,8 +164,7 @@ class _SiteRole:
         if noise is None or noise.level == "label":  # labels are randomised once
             yield
             return
-        app, count = recalled(store, "releases") or (None, 0)
-        count = count if app == self._fingerprint else 0
+        count = self._counter(store, "releases")
         if count >= experiment.rounds:
             raise RefusalError(
                 f"the app's privacy budget of ε = {noise.epsilon:g} at the level {noise.level!r} is spent"
@@ -230,9 +208,8 @@ class _SiteRole:
                 "round %s: the model cannot be trained, so this site's update is zero", message.round
             )
             return Contribution(np.zeros(sent.dimension, sent.precision))
-        if (
-            sent.dtypes != self._layout.dtypes
-        ):  # an update is blurred by the rounding of the dtype that was sent
+        # An update is blurred by the rounding of the dtype that was sent, so that must be the one trained in.
+        if sent.dtypes != self._layout.dtypes:
             raise RefusalError("the model is not the pinned app's: it has other dtypes")
         self._claim_momentum(store)
         with self._within_the_apps_epsilon(store):

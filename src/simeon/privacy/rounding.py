@@ -78,7 +78,7 @@ def blurred(update: Array, model: Mapping[str, Array]) -> Array:
     layout = Layout.of(model)
     parts = layout.split(update)
     coarse = False
-    for index, (name, change) in enumerate(zip(layout.names, layout.split(update), strict=False)):
+    for index, (name, change) in enumerate(zip(layout.names, parts, strict=False)):
         base = model[str(name)]
         limits = ml_dtypes.finfo(base.dtype)  # type: ignore[no-untyped-call]
         precision = float(limits.eps)

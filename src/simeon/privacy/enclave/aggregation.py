@@ -29,7 +29,7 @@ class _Spreading(Rule):
     def __init__(self, session: Session, updates: Mapping[Any, Any], cohort_size: int) -> None:
         self._rule = session.rule
         self._updates = updates
-        self._quorum = max(session.rule.quorum, session.privacy.quorum(cohort_size))
+        self.least_sites = max(session.rule.quorum, session.privacy.quorum(cohort_size))
         self._comparable = session.privacy.comparable(cohort_size)
         self.outcome: Spread | None = None
 
@@ -43,8 +43,8 @@ class _Spreading(Rule):
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
         # Asking for the Gram matrix also has unsound updates left out, before they are counted or measured.
-        if len(cohort.gram) - self.anchored < self._quorum:
-            raise RefusalError(f"an aggregate needs {self._quorum} sites, and has {len(cohort)}")
+        if len(cohort.gram) - self.anchored < self.least_sites:
+            raise RefusalError(f"an aggregate needs {self.least_sites} sites, and has {len(cohort)}")
         plan, memory = self._rule.plan(cohort, memory)
         # Not from that matrix: it is taken about a centre that colluders could move far from the others.
         lengths = np.array([length_of(self._updates[site]) for site in cohort.ids])
@@ -92,8 +92,7 @@ def aggregate_hidden(
         rejected = {site: "its update is unusable" for site in updates if site not in heard}
         result = Result(np.zeros_like(updates[heard[0]]), dict.fromkeys(heard, 0.0), rejected)
     except QuorumError:
-        least = max(rule.quorum, session.privacy.quorum(cohort_size))
-        raise RefusalError(f"an aggregate needs {least} sites, and has fewer") from None
+        raise RefusalError(f"an aggregate needs {spreading.least_sites} sites, and has fewer") from None
     aggregator.rule = rule
     header, arrays = aggregator.snapshot()
     store.update(nest("memory", arrays), aggregator=kept(header))
