@@ -16,6 +16,7 @@ from simeon.privacy.committee.verdict import Verdict
 from simeon.privacy.compression import Compressor, Rotation
 from simeon.privacy.messages import recalled
 from simeon.privacy.protocol import Contribution, Session
+from simeon.privacy.rounding import blurred
 from simeon.privacy.spreading import spread
 from simeon.privacy.summation import Summation
 from simeon.rules.averages import Mean
@@ -354,6 +355,16 @@ def test_updates_of_a_few_steps_of_the_models_dtype_make_no_lattice(mode, dtype,
     stage.model = {"w": np.full(4000, 1.5, dtype)}
     stage.run()
     assert crowded(released[0]) < 0.1
+
+
+def test_one_large_change_does_not_leave_a_tensors_coarse_ones_on_their_lattice(random):
+    model = {"w": np.full(4000, 6000, np.float32)}
+    step = float(np.spacing(model["w"][0]))
+    update = (random.choice([-2, -1, 0, 1, 2], 4000) * step).astype(np.float32)
+    update[0] = 400
+    moves = (blurred(update, model) - update) / step
+    assert not moves[update == 0].any()
+    assert stats.kstest(moves[update != 0] + 0.5, "uniform").pvalue > 1e-9
 
 
 @pytest.mark.parametrize("mode", ["masked", "committee", "homomorphic", "enclave"])

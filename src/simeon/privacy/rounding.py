@@ -17,7 +17,7 @@ from simeon.models.layout import Layout
 from simeon.types import Array
 
 SEED_BYTES = 32
-_FEW_STEPS = 2**12  # of a dtype's rounding in a tensor's largest change: with more, no sum can be taken apart
+_BLOCK = 2**15  # values
 _FINE = 8  # grid steps in a typical value, from which the nearest step is within a sixteenth of the update
 _LONGEST = MAX_MAGNITUDE / 16  # so that no value passes the limit, even with the noise of compression
 _log = logging.getLogger(__name__)
@@ -76,18 +76,29 @@ def blurred(update: Array, model: Mapping[str, Array]) -> Array:
     of such updates under unequal weights is a lattice, from which each can be read back.
     """
     layout = Layout.of(model)
-    parts = layout.split(update)
-    coarse = False
-    for index, (name, change) in enumerate(zip(layout.names, parts, strict=False)):
+    result = np.empty_like(update)
+    parts = zip(layout.names, layout.split(update), layout.split(result), strict=False)
+    # Every value, since the model can be made so that a tensor has both large changes and coarse ones.
+    for name, change, out in parts:
         base = model[str(name)]
-        limits = ml_dtypes.finfo(base.dtype)  # type: ignore[no-untyped-call]
-        precision = float(limits.eps)
-        longest = max(float(change.max(initial=0)), -float(change.min(initial=0)))
-        if 0 < longest < _FEW_STEPS * precision * (float(abs(base).max(initial=0)) + longest):
-            larger = np.maximum(abs(base), abs(base + change))
-            steps = np.ldexp(precision, np.frexp(larger)[1] - 1)
-            steps = np.maximum(steps, float(limits.smallest_subnormal))
-            noise = (draws(change.size).reshape(change.shape) - 0.5) * steps
-            parts[index] = change + noise * (change != 0)
-            coarse = True
-    return np.concatenate([part.ravel() for part in parts], dtype=update.dtype) if coarse else update
+        _blur(change.reshape(-1), base.reshape(-1), out.reshape(-1))
+    return result
+
+
+def _blur(change: Array, base: Array, out: Array) -> None:
+    """Write one tensor's blurred change to `out`, a block at a time so that the work stays in the cache."""
+    limits = ml_dtypes.finfo(base.dtype)  # type: ignore[no-untyped-call]
+    bits = f"u{change.itemsize}"
+    exponent = np.array(np.inf, change.dtype).view(bits)
+    chances = draws(len(change))
+    for start in range(0, len(change), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        before = base[block].astype(change.dtype, copy=False)
+        after = before + change[block]
+        # Keeping only the exponent's bits leaves the power of two at or below a value's size.
+        steps = np.maximum(before.view(bits) & exponent, after.view(bits) & exponent).view(change.dtype)
+        steps *= float(limits.eps)
+        np.maximum(steps, float(limits.smallest_subnormal), out=steps)
+        steps *= change[block] != 0
+        steps *= chances[block] - 0.5
+        np.add(change[block], steps, out=out[block])

@@ -209,7 +209,7 @@ def _of_noise(dp: Noise | None, colluders: int) -> str:
     anyone = "from the coordinator, the other parties and anyone who has the model"
     whole = "all of any one site's data"
     protects = {
-        "record": f"the content of any one training record {anyone}. "
+        "record": f"the content of any one training record {anyone}, against a blank in its place. "
         "How many records a site has is not hidden",
         "local": f"{whole}, replaced by any other, {anyone}",
         "central": f"{whole}, added or removed, from the other sites and anyone who has the model. "
