@@ -14,9 +14,9 @@ import peers
 import torch
 
 import simeon
-from simeon.kernels.threads import thread_count
+from simeon.aggregation.rules.names import RULES, resolve
+from simeon.arrays.kernels.threads import thread_count
 from simeon.rules import Cohort, Memory, Simeon
-from simeon.rules.names import RULES, resolve
 
 SHAPES = (20, 1_000_000), (100, 1_000_000), (20, 10_000), (5, 1_000_000), (1000, 10_000)
 SLOW = 3  # seconds; a call that takes longer is timed once

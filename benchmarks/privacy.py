@@ -27,8 +27,8 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.workflow import SecAggPlusWorkflow, constant
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 
-from simeon.flower.wire import pack
-from simeon.kernels.threads import quiet_blas
+from simeon.arrays.kernels.threads import quiet_blas
+from simeon.integrations.flower.wire import pack
 from simeon.privacy import rehearse
 from simeon.privacy.committee import field
 

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 
+from simeon.arrays.buffers import is_statistic
 from simeon.experiment.files import shipped
 from simeon.experiment.sweep import read_sweep
 from simeon.lab.networks import Runner, build_network, load_weights
@@ -15,7 +16,6 @@ from simeon.lab.partitions import partition
 from simeon.lab.simulation import Simulation
 from simeon.lab.training import Job, choose_trainer
 from simeon.lab.triggers import prepare_trigger
-from simeon.models.buffers import is_statistic
 from simeon.rules import Cohort, Memory, Simeon, SimeonPaper
 
 ROUNDS = 20

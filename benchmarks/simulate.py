@@ -14,8 +14,8 @@ import peers
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from simeon.arrays.kernels.threads import thread_count
 from simeon.experiment.schema import Data, Experiment
-from simeon.kernels.threads import thread_count
 from simeon.lab.networks import build_network
 from simeon.lab.partitions import partition
 from simeon.lab.simulation import Simulation

@@ -29,7 +29,7 @@ from simeon.deployment.processes import free_port, started
 from simeon.deployment.scaffold import initialise
 from simeon.experiment.files import shipped
 from simeon.flower import RobustStrategy
-from simeon.flower.records import write_arrays
+from simeon.integrations.flower.records import write_arrays
 from simeon.lab.networks import perceptron
 
 ROUNDS = 5

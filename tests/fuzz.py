@@ -16,7 +16,7 @@ if __name__ == "__main__":
     import atheris
 
 with (
-    atheris.instrument_imports(["simeon"], ["simeon.kernels", "simeon.privacy.committee.field"])
+    atheris.instrument_imports(["simeon"], ["simeon.arrays.kernels", "simeon.privacy.committee.field"])
     if __name__ == "__main__"
     else nullcontext()
 ):
@@ -25,12 +25,12 @@ with (
     from stage import Stage
 
     import simeon
-    from simeon.flower.wire import unpack
-    from simeon.models.npy import read_npy
+    from simeon.arrays.npy import read_npy
+    from simeon.integrations.flower.wire import unpack
     from simeon.privacy import homomorphic
     from simeon.privacy.committee.verdict import Verdict
     from simeon.privacy.enclave import platform, simulated
-    from simeon.privacy.messages import octets
+    from simeon.transport.payloads import bytes_to_array
 
 VALUES = None, True, -1, 0, 2**70, 1e-300, 1e300, float("nan"), "", "s0", [], ["s0"] * 4, [[]], {"a": 1}
 
@@ -61,7 +61,7 @@ def mutated(message, data):
         form = (
             forms[sum(rest) % 6]
             if how % 8 == 2 or not raw
-            else octets(patched(raw, rest)).view(array.dtype).reshape(array.shape)
+            else bytes_to_array(patched(raw, rest)).view(array.dtype).reshape(array.shape)
         )
         tensors |= {} if form is None else {name: form}
     return replace(message, fields=fields, tensors=tensors)
@@ -106,7 +106,9 @@ def samples():
 def ciphertext(data):
     keys, sent, _ = samples()
     head = patched(sent["ciphertexts"][:200].tobytes(), data)
-    homomorphic.checked(keys, {**sent, "ciphertexts": octets(head + sent["ciphertexts"][200:].tobytes())}, 1)
+    homomorphic.checked(
+        keys, {**sent, "ciphertexts": bytes_to_array(head + sent["ciphertexts"][200:].tobytes())}, 1
+    )
 
 
 def wire(data):

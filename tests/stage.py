@@ -8,10 +8,10 @@ import numpy as np
 import simeon
 from simeon.errors import RefusalError
 from simeon.privacy import Privacy
-from simeon.privacy.messages import Post
-from simeon.privacy.modes import staged
-from simeon.privacy.parties import respond
+from simeon.privacy.modes import simulated_protocol
 from simeon.privacy.protocol import Contribution, Session
+from simeon.transport.channel import Channel
+from simeon.transport.messages import respond
 
 
 def changed(message, **tensors):
@@ -32,7 +32,7 @@ class Stage:
         self.updates = {f"s{i}": update for i, update in enumerate(updates)}
         self.model, self.aggregator = {"w": np.zeros_like(updates[0])}, simeon.Aggregator(rule, f=1)
         session = Session(Privacy(mode=mode, **privacy), self.aggregator.rule, len(updates), rounds=50)
-        self.protocol, self.identities = staged(session, self.updates)
+        self.protocol, self.identities = simulated_protocol(session, self.updates)
         self.parties = {
             name: self.protocol.site(self.identities.get(name), self._train) for name in self.updates
         }
@@ -76,7 +76,7 @@ class Stage:
         )
 
     def run(self, round=1, cohort=None):
-        post = Post(self, round)
+        post = Channel(self, round)
         return self.protocol.collect(
             post, cohort or list(self.updates), self.model, self.aggregator, self.store
         )

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from simeon.rules.names import RULES
+from simeon.aggregation.rules.names import RULES
 
 EVERY_RULE = [*RULES, "nnm+geometric-median", "arc+nnm+trimmed-mean", "nnm+bulyan", "arc+centered-clipping"]
 ROBUST_RULES = [rule for rule in EVERY_RULE if rule != "mean"]

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from simeon import rules
-from simeon.aggregator import Aggregator, Result, aggregate
+from simeon.aggregation.aggregator import Aggregator, Result, aggregate
 from simeon.errors import FileError, ModelError, QuorumError, SettingError, SimeonError
 
 __version__ = "0.2.0"

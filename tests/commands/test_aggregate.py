@@ -16,8 +16,8 @@ from safetensors.numpy import load_file, save_file
 from support import assert_same_model, state_dicts
 
 import simeon
+from simeon.arrays.files import read_model
 from simeon.cli import file_round as module
-from simeon.models.files import read_model
 
 
 def as_torch(model):

@@ -18,18 +18,18 @@ from numpy.testing import assert_allclose
 from support import assert_same_model
 
 import simeon
+from simeon.arrays.files import read_model
 from simeon.deployment import keys
 from simeon.deployment.operator import Federation
 from simeon.deployment.site import Site
 from simeon.federation.record import Record
-from simeon.flower.carrier import GridCarrier, answer
-from simeon.flower.wire import pack, unpack
-from simeon.models.files import read_model
+from simeon.integrations.flower.transport import GridTransport, answer
+from simeon.integrations.flower.wire import pack, unpack
 from simeon.privacy import Budget, Ledger
-from simeon.privacy.durable import DurableParty
 from simeon.privacy.enclave import simulated
-from simeon.privacy.messages import Post
-from simeon.privacy.parties import COORDINATOR, Message
+from simeon.transport.channel import Channel
+from simeon.transport.durable import DurableParty
+from simeon.transport.messages import COORDINATOR, Message
 
 SMALL = 'rounds = 3\nprivacy.mode = "clear"\ntraining.steps = 4\n'
 
@@ -258,7 +258,7 @@ def test_the_carrier_gives_each_message_its_true_sender():
         return [Message("forged", COORDINATOR, 1, "go", {"was": message.recipient}, message.tensors)]
 
     nodes = MemoryGrid({node: lambda envelope: answer(envelope, "app", party) for node in (5, 6)})
-    post = Post(GridCarrier(nodes, lambda: {"a": 5, "b": 6}, "app", 1), 1)
+    post = Channel(GridTransport(nodes, lambda: {"a": 5, "b": 6}, "app", 1), 1)
     found = post.ask(
         "go", dict.fromkeys("abc", ({}, {"x": np.ones(2)})), lambda m: (m.fields["was"], m.tensors["x"].sum())
     )
@@ -344,7 +344,7 @@ def test_a_real_site_refuses_the_test_root(federate, monkeypatch):
 def test_a_private_round_is_not_done_twice_without_consent(mode, federate, command, monkeypatch):
     federate('clients.count = 4\nrules = "mean"', "--set", f"privacy.mode={mode}")
     with monkeypatch.context() as patch:  # the coordinator dies with round 1 done, and not written down
-        patch.setattr("simeon.federation.journal.Journal.commit", lambda *_: sys.exit())
+        patch.setattr("simeon.federation.recorder.Journal.commit", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             train()
     assert [bool(entry.skipped) for entry in train().rounds] == [mode == "masked", False, False]

@@ -21,7 +21,7 @@ from torch import nn
 
 import simeon
 from simeon.flower import LegacyRobustStrategy, RobustStrategy
-from simeon.flower.records import read_arrays, write_arrays
+from simeon.integrations.flower.records import read_arrays, write_arrays
 
 START = {"frozen": np.linspace(0, 1, 30, dtype=np.float32), "head": np.zeros(40, np.float32)}
 FIRST = 11  # node id

@@ -10,8 +10,8 @@ from flwr.superlink.grid import HttpGrid
 from memory_grid import MemoryGrid
 
 from simeon.flower import grid
-from simeon.flower.carrier import GridCarrier
-from simeon.privacy import parties
+from simeon.integrations.flower.transport import GridTransport
+from simeon.transport import messages as parties
 
 
 class SuperLink(HttpGrid):
@@ -102,7 +102,7 @@ def test_replies_cannot_crash_stall_or_impersonate(monkeypatch):
 def test_a_carriers_message_outlives_the_last_look_for_its_reply():
     looks = []
     link = SuperLink(lambda *_: looks.append(time.time()))
-    carrier = GridCarrier(link, lambda: {"site": 7}, "app", 0.3)
+    carrier = GridTransport(link, lambda: {"site": 7}, "app", 0.3)
     carrier.exchange([parties.Message("coordinator", "site", 1, "train")])
     metadata = link.sent[7].metadata
     assert metadata.created_at + 0.3 <= looks[-1] < metadata.created_at + metadata.ttl

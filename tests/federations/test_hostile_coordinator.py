@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import simeon
+from simeon.arrays.layout import Layout
 from simeon.deployment.app import App
 from simeon.deployment.home import ensure_key, pin, pinned
 from simeon.deployment.roles import role_of
@@ -16,10 +17,9 @@ from simeon.deployment.scaffold import initialise
 from simeon.experiment.schema import Data
 from simeon.lab.networks import perceptron, weights_of
 from simeon.lab.sources.own import images
-from simeon.models.layout import Layout
-from simeon.privacy.durable import STATE, DurableParty
-from simeon.privacy.parties import COORDINATOR, DECLINED, FAILED, Message, respond
 from simeon.privacy.protocol import proposal, with_model
+from simeon.transport.durable import STATE, DurableParty
+from simeon.transport.messages import COORDINATOR, DECLINED, FAILED, Message, respond
 
 NAMES = [f"client-0{i}" for i in range(4)]
 MODEL = weights_of(perceptron((64,), [32], 10))

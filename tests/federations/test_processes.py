@@ -26,12 +26,12 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from numpy.testing import assert_allclose
 from support import need
 
+from simeon.arrays.files import read_model
 from simeon.deployment import keys
 from simeon.deployment.app import App
 from simeon.deployment.link import linked
 from simeon.deployment.processes import free_port, keep_local, started
 from simeon.federation.record import Record
-from simeon.models.files import read_model
 from simeon.privacy.enclave import simulated
 
 RECORD = Path("fed/run/simeon/record.jsonl")

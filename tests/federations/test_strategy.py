@@ -15,11 +15,11 @@ from numpy.testing import assert_allclose
 from support import EVERY_RULE
 
 import simeon
+from simeon.arrays.npy import read_npy
+from simeon.arrays.tensors import bfloat16
 from simeon.federation.record import Record
 from simeon.flower import LegacyRobustStrategy, RobustStrategy
-from simeon.flower.records import read_arrays, write_arrays
-from simeon.models.npy import read_npy
-from simeon.models.tensors import bfloat16
+from simeon.integrations.flower.records import read_arrays, write_arrays
 
 START = {"w": np.zeros((8, 25), np.float32), "t": np.array(1, np.float32), "steps": np.array(0)}
 BAD = 2**63 + 5  # node ids are unsigned

@@ -10,7 +10,7 @@ from flwr.server.strategy import FedAvgM, FedYogi
 from numpy.testing import assert_allclose
 from support import assert_same_model, federation
 
-from simeon.federation.server import Server
+from simeon.federation.optimizers import ServerOptimizer
 
 START, *CHANGES = federation(0, 6, 20) / 100
 
@@ -25,9 +25,13 @@ def follow(server):
 @pytest.mark.parametrize(
     ("server", "strategy", "settings"),
     [
-        (Server(learning_rate=0.5), FedAvgM, {"server_learning_rate": 0.5}),
-        (Server(momentum=0.9), FedAvgM, {"server_momentum": 0.9}),
-        (Server(optimizer="yogi"), FedYogi, {"eta": 0.01, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}),
+        (ServerOptimizer(learning_rate=0.5), FedAvgM, {"server_learning_rate": 0.5}),
+        (ServerOptimizer(momentum=0.9), FedAvgM, {"server_momentum": 0.9}),
+        (
+            ServerOptimizer(optimizer="yogi"),
+            FedYogi,
+            {"eta": 0.01, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3},
+        ),
     ],
 )
 def test_agrees_with_flower(server, strategy, settings):
@@ -44,11 +48,12 @@ def test_adam_without_momentum_is_torchs_rmsprop():
     for change in CHANGES:
         weights.grad = torch.tensor(-change)
         optimiser.step()
-    assert_allclose(follow(Server(optimizer="adam", momentum=0.0)), weights)
+    assert_allclose(follow(ServerOptimizer(optimizer="adam", momentum=0.0)), weights)
 
 
 @pytest.mark.parametrize(
-    "server", [Server(learning_rate=3.0), Server(momentum=0.9), Server(optimizer="adam")]
+    "server",
+    [ServerOptimizer(learning_rate=3.0), ServerOptimizer(momentum=0.9), ServerOptimizer(optimizer="adam")],
 )
 def test_counters_and_running_statistics_are_never_overshot(server):
     model = {"running_var": np.float16([4, 1e-3]), "count": np.array(1)}
@@ -58,7 +63,12 @@ def test_counters_and_running_statistics_are_never_overshot(server):
 
 @pytest.mark.parametrize(
     "server",
-    [Server(learning_rate=0.5), Server(momentum=0.9), Server(optimizer="adam"), Server(optimizer="yogi")],
+    [
+        ServerOptimizer(learning_rate=0.5),
+        ServerOptimizer(momentum=0.9),
+        ServerOptimizer(optimizer="adam"),
+        ServerOptimizer(optimizer="yogi"),
+    ],
 )
 def test_what_is_not_trained_is_left_alone(server):
     arrays = {

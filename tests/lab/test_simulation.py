@@ -18,9 +18,9 @@ from simeon.lab.roster import Roster
 from simeon.lab.simulation import Simulation
 from simeon.privacy import Privacy
 from simeon.privacy.clear import Clear
-from simeon.privacy.messages import Post
-from simeon.privacy.parties import LocalCarrier
 from simeon.privacy.protocol import Session
+from simeon.transport.channel import Channel
+from simeon.transport.local import LocalTransport
 from simeon.validation import validate
 
 LABELS = np.arange(6000) % 10
@@ -157,7 +157,7 @@ def test_a_site_that_replies_out_of_turn_does_not_stop_the_round(spoil, reason):
 
     mean = simeon.Aggregator("mean")
     protocol = Clear(Session(Privacy(), mean.rule, 3))
-    result = protocol.collect(Post(LocalCarrier(party), 1), "abc", {"w": np.zeros(2)}, mean, {})
+    result = protocol.collect(Channel(LocalTransport(party), 1), "abc", {"w": np.zeros(2)}, mean, {})
     assert (result.weights, result.rejected) == ({"a": 0.5, "b": 0.5}, {"c": reason})
 
 

@@ -9,7 +9,7 @@ from support import federation
 
 import simeon
 from simeon import limits, rules
-from simeon.aggregator import STATE
+from simeon.aggregation.aggregator import STATE
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import EVERY_RULE, federation
 
 import simeon
-from simeon.models import tensors
-from simeon.models.layout import Layout
+from simeon.arrays import tensors
+from simeon.arrays.layout import Layout
 
 ARRAYS = {
     "infinite": np.float32([[0, -np.inf], [0, 0]]),

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from support import EVERY_RULE, federation, state_dicts
 
 import simeon
-from simeon.kernels import cpu, cuda
-from simeon.models import tensors
+from simeon.arrays import tensors
+from simeon.arrays.kernels import cpu, cuda
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

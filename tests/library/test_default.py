@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import simeon
+from simeon.aggregation.rules.default import REASONS
 from simeon.rules import Simeon
-from simeon.rules.default import REASONS
 
 D = 400
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from simeon.kernels.base import UnsoundRowsError
-from simeon.kernels.cpu import CpuRows
-from simeon.kernels.networks import selection_network
+from simeon.arrays.kernels.base import UnsoundRowsError
+from simeon.arrays.kernels.cpu import CpuRows
+from simeon.arrays.kernels.networks import selection_network
 
 SINGLE = np.dtype(np.float32)
 

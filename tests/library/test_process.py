@@ -77,7 +77,7 @@ def test_kernels_are_cached_where_the_install_folder_cannot_be_written(tmp_path)
     code = """
 import simeon
 simeon.aggregate([1.0, 2.0], rule="mean")
-print(simeon.__file__, sum(simeon.kernels.loops.weighted_sum.stats.cache_hits.values()))
+print(simeon.__file__, sum(simeon.arrays.kernels.loops.weighted_sum.stats.cache_hits.values()))
 """
     environment = os.environ | {"PYTHONPATH": str(package.parent), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     printed = [python(code, env=environment) for _ in range(2)]

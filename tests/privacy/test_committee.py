@@ -11,15 +11,16 @@ from stage import Stage, changed, flipped
 from support import federation
 
 import simeon
+from simeon.aggregation.rules.base import Weighted
 from simeon.privacy import rehearse
 from simeon.privacy.committee import bounds, field, holder, sharing, verdict
 from simeon.privacy.committee.field import PRIME
 from simeon.privacy.committee.holder import STEPS
-from simeon.privacy.durable import DurableParty
-from simeon.privacy.messages import Post, recalled
-from simeon.privacy.parties import respond
 from simeon.privacy.spreading import Spread
-from simeon.rules.base import Weighted
+from simeon.transport.channel import Channel
+from simeon.transport.durable import DurableParty
+from simeon.transport.messages import respond
+from simeon.transport.payloads import stored_json
 
 UPDATES = federation(0, n=7)
 
@@ -198,8 +199,8 @@ def only(message, keep):
 
 
 def test_the_coordinator_cannot_shrink_the_cohort(monkeypatch):
-    require = Post.require
-    monkeypatch.setattr(Post, "require", lambda *asked: asked[-1] == "sites" or require(*asked))
+    require = Channel.require
+    monkeypatch.setattr(Channel, "require", lambda *asked: asked[-1] == "sites" or require(*asked))
     few = ("holders", "sites/0", "sites/1", "sites/2")
     cheated(
         lambda m: only(m, lambda key: key.startswith(few)) if m.kind == "uploads" else m,
@@ -293,7 +294,11 @@ def test_what_the_coordinator_and_one_holder_receive_is_noise_but_for_what_is_op
         key for message, answers in stage.log if "holder" in message.recipient for key in answers[0].tensors
     }
     assert public == {"state", "digests", "coin", "boxes", "signature", "sum", "outcome"}
-    assert recalled(stage.answered("release")["holder-1"], "outcome").keys() == {"scale", "checked", "faults"}
+    assert stored_json(stage.answered("release")["holder-1"], "outcome").keys() == {
+        "scale",
+        "checked",
+        "faults",
+    }
 
 
 def test_products_are_opened_under_fresh_zeros():

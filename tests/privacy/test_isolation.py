@@ -11,22 +11,22 @@ from stage import Stage
 from support import EVERY_RULE, federation
 
 import simeon
+from simeon.aggregation.rules.averages import Mean
+from simeon.aggregation.rules.base import Cohort, Ranked, Weighted
 from simeon.privacy import Noise, Privacy, rehearse
 from simeon.privacy.committee.verdict import Verdict
 from simeon.privacy.compression import Compressor, Rotation
-from simeon.privacy.messages import recalled
 from simeon.privacy.protocol import Contribution, Session
 from simeon.privacy.rounding import blurred
 from simeon.privacy.spreading import spread
 from simeon.privacy.summation import Summation
-from simeon.rules.averages import Mean
-from simeon.rules.base import Cohort, Ranked, Weighted
+from simeon.transport.payloads import stored_json
 
 WEIGHING = ["committee", "enclave"]
 
 
 def view_of(stage):
-    return recalled(stage.stores[stage.protocol.session.privacy.helpers[0]], "view")
+    return stored_json(stage.stores[stage.protocol.session.privacy.helpers[0]], "view")
 
 
 @pytest.mark.parametrize("mode", WEIGHING)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import simeon
+from simeon.aggregation.rules.averages import Mean
 from simeon.privacy import Ledger, Noise, Privacy, PrivateSGD
 from simeon.privacy.committee import bounds
 from simeon.privacy.compression import signed
@@ -14,7 +15,6 @@ from simeon.privacy.dp import randomness, sgd, updates
 from simeon.privacy.dp.clipping import Clipper
 from simeon.privacy.protocol import Contribution, Session
 from simeon.privacy.summation import TAIL, Summation
-from simeon.rules.averages import Mean
 
 WIDTH, CLASSES = 36, 5
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from simeon.aggregator import STATE as AGGREGATOR_STATE
-from simeon.aggregator import Aggregator
+from simeon.aggregation.aggregator import STATE as AGGREGATOR_STATE
+from simeon.aggregation.aggregator import Aggregator
 from simeon.errors import FileError
-from simeon.federation.journal import CHECKPOINT
-from simeon.privacy.durable import STATE as PARTY_STATE
+from simeon.federation.recorder import CHECKPOINT
 from simeon.storage import Format, from_unchecked, write_arrays
+from simeon.transport.durable import STATE as PARTY_STATE
 
 STORED = Path(__file__).parent
 KINDS = {

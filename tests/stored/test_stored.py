@@ -16,8 +16,8 @@ from simeon.federation.record import Record
 from simeon.lab.sources.examples import Examples
 from simeon.privacy import Budget, Ledger
 from simeon.privacy.committee.verdict import Verdict
-from simeon.privacy.durable import DurableParty
-from simeon.privacy.parties import respond
+from simeon.transport.durable import DurableParty
+from simeon.transport.messages import respond
 
 
 def versions(sample):

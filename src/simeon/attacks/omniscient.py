@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from simeon.aggregation.rules.gram import Gram
+from simeon.aggregation.rules.krum import krum_weights
 from simeon.attacks.base import Attack, View, unit
 from simeon.attacks.search import Search, heading
 from simeon.errors import SettingError
-from simeon.rules.gram import Gram
-from simeon.rules.krum import krum_weights
 from simeon.types import Array
 
 

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
+from simeon.arrays.files import codec
+from simeon.arrays.screening import check_client_count
 from simeon.cli.file_round import Changes, FileRound
 from simeon.cli.terminal import errors, output, plain, print_table
 from simeon.errors import FileError, SettingError
-from simeon.models.files import codec
-from simeon.models.screening import check_client_count
 
 _MAX_NAMED = 8
 

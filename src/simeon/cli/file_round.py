@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from simeon.aggregator import STATE, Aggregator
-from simeon.cli.history import RECEIPT, History, Receipt, digest, weights_digest
-from simeon.errors import FileError, ModelError, SettingError, SimeonError, unknown
-from simeon.models.checkpoints import (
+from simeon.aggregation.aggregator import STATE, Aggregator
+from simeon.aggregation.rules.names import resolve, title
+from simeon.arrays.checkpoints import (
     check_nothing_ignored,
     left_behind,
     next_file,
@@ -21,9 +20,10 @@ from simeon.models.checkpoints import (
     unsent,
     without,
 )
-from simeon.models.files import ModelFile, codec, read_file, read_replies
-from simeon.models.screening import Unusable
-from simeon.rules.names import resolve, title
+from simeon.arrays.files import ModelFile, codec, read_file, read_replies
+from simeon.arrays.screening import Unusable
+from simeon.cli.history import RECEIPT, History, Receipt, digest, weights_digest
+from simeon.errors import FileError, ModelError, SettingError, SimeonError, unknown
 from simeon.storage import beside, locked, recover, replacing, stamp_of
 
 Report = dict[str, Any]
@@ -95,7 +95,9 @@ class FileRound:
 
     def _play(self, history: History) -> Report:
         stamps = {path: stamp_of(path) for path in filter(None, [*self.sites.values(), self.base])}
-        importlib.import_module("simeon.kernels.cpu")  # before the files can leave it no memory to load in
+        importlib.import_module(
+            "simeon.arrays.kernels.cpu"
+        )  # before the files can leave it no memory to load in
         base = self._base_digest()
         replies = self._read_replies(history)
         files = self._digests(replies)

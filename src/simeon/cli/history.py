@@ -11,9 +11,9 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel
 
-from simeon.aggregator import STATE, Aggregator
+from simeon.aggregation.aggregator import STATE, Aggregator
+from simeon.aggregation.rules.base import Rule
 from simeon.errors import FileError, SettingError
-from simeon.rules.base import Rule
 from simeon.storage import Format, checksum, nest, unnest
 from simeon.types import Array
 

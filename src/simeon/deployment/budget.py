@@ -19,7 +19,7 @@ from platformdirs import user_data_path
 
 from simeon.deployment import keys
 from simeon.deployment.app import AUTHORITY, App
-from simeon.deployment.home import Own
+from simeon.deployment.home import SiteConfig
 from simeon.deployment.marks import Marks
 from simeon.errors import FileError
 from simeon.experiment.identity import LEDGERS_FOLDER
@@ -28,9 +28,9 @@ from simeon.lab.partitions import Shards
 from simeon.lab.roster import Roster
 from simeon.privacy.dp.accounting import Event
 from simeon.privacy.dp.ledger import Ledger, read_events, tally, write_events
-from simeon.privacy.messages import digest
 from simeon.privacy.settings import Budget
 from simeon.storage import locked, read_bytes, write_text
+from simeon.transport.payloads import digest
 
 _log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class DataLedger(Ledger):
         return self._met[key]
 
 
-def open_ledger(home: Path, app: App, own: Own, roster: Roster, data: Dataset) -> Ledger:
+def open_ledger(home: Path, app: App, own: SiteConfig, roster: Roster, data: Dataset) -> Ledger:
     """A site's ledger. A public data set has no privacy to lose, so with one each folder starts afresh."""
     assert own.budget is not None
     file = home / "ledger.json"

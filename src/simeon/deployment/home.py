@@ -18,7 +18,7 @@ from simeon.validation import validate
 KEY, PINNED = "key", "pinned"
 
 
-class Own(Settings):
+class SiteConfig(Settings):
     """site.toml, whose template explains each."""
 
     name: str
@@ -29,13 +29,13 @@ class Own(Settings):
     revocation_lists: list[str] = []
 
     @classmethod
-    def read(cls, home: Path) -> "Own":
+    def read(cls, home: Path) -> "SiteConfig":
         return validate(cls, read_table(home / "site.toml"), home / "site.toml")
 
 
 def ensure_key(home: Path, new: bool = False) -> str:
     """The party's public key. With `new`, the old private key is set aside and another is made."""
-    Own.read(home)
+    SiteConfig.read(home)
     home.chmod(0o700)
     if new and (home / KEY).exists():
         (home / KEY).rename(home / f"{KEY}.until-{time.time_ns()}")
@@ -47,7 +47,7 @@ def ensure_key(home: Path, new: bool = False) -> str:
 
 def _check(home: Path, app: App) -> None:
     """The party's own files set a floor that no app can lower."""
-    own, privacy = Own.read(home), app.roster().experiment.privacy
+    own, privacy = SiteConfig.read(home), app.roster().experiment.privacy
     member = app.members.parties.get(own.name)
     if member is None or member.key != keys.public_line(home / KEY):
         raise SettingError(

@@ -14,8 +14,8 @@ from simeon.deployment.processes import LOOPBACK, SIMEON, keep_local, started
 from simeon.deployment.remote import Operator, RemoteRun
 from simeon.errors import FileError, SimeonError
 from simeon.experiment.files import read_table
-from simeon.federation.journal import RECORD_FILE, Journal
 from simeon.federation.record import Record, Round, subfolder
+from simeon.federation.recorder import RECORD_FILE, RoundRecorder
 from simeon.lab.runs import run_experiment
 from simeon.storage import occupied
 from simeon.validation import validate
@@ -86,7 +86,7 @@ class Federation:
         if not (place / RECORD_FILE).exists():
             raise FileError(f"{self.folder} has no run to roll back")
         with occupied(self.results):
-            aside, members = Journal(place, {}).roll_back(number), self.app.members
+            aside, members = RoundRecorder(place, {}).roll_back(number), self.app.members
             if not self.roster.experiment.privacy.exposed:
                 members.model_copy(update={"attempt": members.attempt + 1}).write(self.app.folder)
         return aside

@@ -8,23 +8,23 @@ from pathlib import Path
 from flwr.serverapp import Grid
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from simeon.arrays.tensors import to_torch
 from simeon.deployment import keys
 from simeon.deployment.app import App
 from simeon.errors import RoundError, SimeonError
 from simeon.federation.metrics import scalars
 from simeon.federation.record import Round
-from simeon.flower.carrier import GridCarrier
+from simeon.integrations.flower.transport import GridTransport
 from simeon.lab.data import blank_dataset
 from simeon.lab.networks import Runner, build_network, load_weights, weights_of
 from simeon.lab.roster import Roster
 from simeon.lab.run import Run, Tuned
-from simeon.models.tensors import to_torch
-from simeon.privacy.messages import Post
 from simeon.privacy.modes import protocol_of
-from simeon.privacy.parties import DECLINED, FAILED, Message
 from simeon.privacy.protocol import TRAIN
 from simeon.settings import Settings
 from simeon.storage import Format, from_unchecked
+from simeon.transport.channel import Channel
+from simeon.transport.messages import DECLINED, FAILED, Message
 
 PUBLIC_TEST = Format("public test set", 2, migrations={1: from_unchecked()})
 PUBLIC_TEST_FILE = "public-test.safetensors"
@@ -63,7 +63,7 @@ class RemoteRun(Run):
         self._grid, self._operator, self._check = grid, operator, check
         self._nodes: dict[str, int] = {}
         self._expected = set(self._names.values())
-        self._post = GridCarrier(grid, lambda: self._nodes, app.fingerprint, operator.deadline)
+        self._post = GridTransport(grid, lambda: self._nodes, app.fingerprint, operator.deadline)
         self._trouble: dict[str, Message] = {}
         self._begun, self._runner = False, Runner(network)
         self._public = PUBLIC_TEST.load(test)[1] if (test := folder / PUBLIC_TEST_FILE).exists() else None
@@ -129,7 +129,7 @@ class RemoteRun(Run):
         """Show the model to every site that is online."""
         number = self.coordinator.round
         sites = [site for site in self.sites(number) if site in self._nodes]
-        return Post(self, number).ask(
+        return Channel(self, number).ask(
             kind, dict.fromkeys(sites, ({}, self.coordinator.model)), lambda reply: reply
         )
 

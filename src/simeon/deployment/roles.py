@@ -9,39 +9,40 @@ from pathlib import Path
 import numpy as np
 from cryptography import x509
 
+from simeon.arrays.files import write_model
+from simeon.arrays.layout import Layout
+from simeon.arrays.tensors import Tensors
 from simeon.attacks import View
 from simeon.deployment import keys
 from simeon.deployment.app import App
-from simeon.deployment.home import KEY, Own
+from simeon.deployment.home import KEY, SiteConfig
 from simeon.errors import FileError, ModelError, RefusalError, RepeatError, SettingError
 from simeon.experiment.schema import OWN_DATA
 from simeon.extras import require
-from simeon.federation.journal import RECORD_FILE
 from simeon.federation.record import Record, Round
+from simeon.federation.recorder import RECORD_FILE
 from simeon.lab.data import load_dataset
 from simeon.lab.population import Population, delivered
 from simeon.lab.runs import MODEL_FILE
 from simeon.limits import MAX_SETTINGS_BYTES
-from simeon.models.files import write_model
-from simeon.models.layout import Layout
-from simeon.models.tensors import Tensors
 from simeon.privacy.enclave import Platform
-from simeon.privacy.messages import digest, kept, recalled
 from simeon.privacy.modes import protocol_of
-from simeon.privacy.parties import Message, Party, Store
-from simeon.privacy.protocol import Contribution, Weights
+from simeon.privacy.protocol import Contribution
 from simeon.storage import read_bytes
+from simeon.transport.messages import Message, Party, Store
+from simeon.transport.payloads import digest, json_to_array, stored_json
+from simeon.types import NamedArrays
 
 Figures = Mapping[str, float | None]
 _log = logging.getLogger(__name__)
 
 
 def role_of(home: Path, app: App) -> Party:
-    own = Own.read(home)
+    own = SiteConfig.read(home)
     return _helper(home, app, own) if own.name in app.members.helpers else _SiteRole(home, app, own).step
 
 
-def _helper(home: Path, app: App, own: Own) -> Party:
+def _helper(home: Path, app: App, own: SiteConfig) -> Party:
     """It keeps what it alone sees of each round in a record of its own."""
     session = replace(app.session(roster := app.roster()), platform=Platform())
     log = home / "run" / own.name / RECORD_FILE
@@ -57,7 +58,7 @@ def _helper(home: Path, app: App, own: Own) -> Party:
     def step(store: Store, message: Message) -> list[Message]:
         before, answers = store.get("view"), list(party(store, message))
         if store.get("view") is not before:
-            record.append(log, Round(**recalled(store, "view")))
+            record.append(log, Round(**stored_json(store, "view")))
         return answers
 
     return step
@@ -71,7 +72,7 @@ def _revocation_list(path: Path) -> x509.CertificateRevocationList:
 
 
 class _SiteRole:
-    def __init__(self, home: Path, app: App, own: Own) -> None:
+    def __init__(self, home: Path, app: App, own: SiteConfig) -> None:
         path = str(home.absolute() / Path(own.data).expanduser()) if own.data else None
         self._home, self._roster = home, (roster := app.roster(path))
         experiment, self._index = roster.experiment, roster.names.index(own.name)
@@ -114,7 +115,7 @@ class _SiteRole:
         return list(self._party(store, message))
 
     def _report(
-        self, store: Store, message: Message, measure: Callable[[Weights, int], Figures]
+        self, store: Store, message: Message, measure: Callable[[NamedArrays, int], Figures]
     ) -> list[Message]:
         """Measure the message's model on the site's data, and tell as much of that as the app allows."""
         privacy = self._roster.experiment.privacy
@@ -138,20 +139,20 @@ class _SiteRole:
         last = self._counter(store, key)
         if number <= last:
             raise RepeatError(f"it was asked to {message.kind} in round {last} already, and does so once")
-        store[key] = kept([self._fingerprint, number])
+        store[key] = json_to_array([self._fingerprint, number])
 
     def _counter(self, store: Store, key: str) -> int:
         """A number that is stored with its app's fingerprint. Under another app it starts from zero."""
-        app, count = recalled(store, key) or (None, 0)
+        app, count = stored_json(store, key) or (None, 0)
         return int(count) if app == self._fingerprint else 0
 
-    def _evaluate(self, model: Weights, round: int) -> Figures:
+    def _evaluate(self, model: NamedArrays, round: int) -> Figures:
         if round == self._roster.experiment.rounds:
             write_model(self._home / MODEL_FILE, dict(model))
         count, scores = self._population.examiner.scores(model, self._index)
         return {"examples": count, **scores}
 
-    def _fine_tune(self, model: Weights, _: int) -> Figures:
+    def _fine_tune(self, model: NamedArrays, _: int) -> Figures:
         tuned, figures = self._population.examiner.fine_tune(model, self._index)
         write_model(self._home / f"tuned-{MODEL_FILE}", dict(tuned))
         return figures
@@ -170,25 +171,25 @@ class _SiteRole:
                 f"the app's privacy budget of ε = {noise.epsilon:g} at the level {noise.level!r} is spent"
             )
         yield
-        store["releases"] = kept([self._fingerprint, count + 1])
+        store["releases"] = json_to_array([self._fingerprint, count + 1])
 
     def _claim_momentum(self, store: Store) -> None:
         """Drop momentum that was gathered for another purpose. State from 0.1.0 does not say for which."""
         experiment = self._roster.experiment
         if not experiment.clients.momentum:
             return
-        purpose = recalled(store, "momentum for")
+        purpose = stored_json(store, "momentum for")
         if purpose != self._purpose and (purpose or not experiment.privacy.exposed):
             store.pop("momentum", None)
-        store["momentum for"] = kept(self._purpose)
+        store["momentum for"] = json_to_array(self._purpose)
 
-    def _model(self, message: Message) -> Weights:
+    def _model(self, message: Message) -> NamedArrays:
         layout = self._layout
         try:
             arrays = layout.arrange(Tensors.of(message.tensors))
         except ModelError as error:
             raise RefusalError(f"the model is not the pinned app's: {error}") from None
-        model: Weights = layout.build(
+        model: NamedArrays = layout.build(
             [a.astype(dtype) for a, dtype in zip(arrays, layout.dtypes, strict=True)]
         )
         return model

@@ -17,10 +17,10 @@ from simeon.deployment.processes import keep_local, started
 from simeon.deployment.roles import role_of
 from simeon.deployment.runtime import Runtime
 from simeon.errors import RefusalError
-from simeon.flower.carrier import answer
-from simeon.privacy.durable import DurableParty
-from simeon.privacy.parties import Message
+from simeon.integrations.flower.transport import answer
 from simeon.storage import occupied
+from simeon.transport.durable import DurableParty
+from simeon.transport.messages import Message
 
 _log = logging.getLogger(__name__)
 

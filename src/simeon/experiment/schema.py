@@ -15,15 +15,15 @@ from pydantic import (
     model_validator,
 )
 
+from simeon.aggregation.rules.base import Rule
+from simeon.aggregation.rules.names import resolve, title
 from simeon.attacks import AnyAttack
 from simeon.errors import SettingError
-from simeon.federation.server import Server
+from simeon.federation.optimizers import ServerOptimizer
 from simeon.limits import MAX_CLIENTS, MAX_POPULATION, MAX_ROUNDS
 from simeon.privacy import soundness
 from simeon.privacy.protocol import Session
 from simeon.privacy.settings import Mode, Privacy
-from simeon.rules.base import Rule
-from simeon.rules.names import resolve, title
 from simeon.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -170,7 +170,7 @@ class Experiment(Settings):
     data: Data = Data()
     model: Network = Network()
     training: Training = Training()
-    server: Server = Server()
+    server: ServerOptimizer = ServerOptimizer()
     clients: Clients = Clients()
     privacy: Privacy = Privacy()
     attackers: Attackers = Attackers()

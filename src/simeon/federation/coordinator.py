@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from simeon.aggregator import Aggregator, Result
+from simeon.aggregation.aggregator import Aggregator, Result
+from simeon.arrays.entries import is_trainable
 from simeon.errors import QuorumError
+from simeon.federation.optimizers import ServerOptimizer
 from simeon.federation.record import Round
-from simeon.federation.server import Server
-from simeon.models.entries import is_trainable
-from simeon.privacy.messages import Post
-from simeon.privacy.parties import Carrier
-from simeon.privacy.protocol import Protocol
+from simeon.privacy.protocol import AggregationProtocol
 from simeon.storage import nest, unnest
+from simeon.transport.channel import Channel
+from simeon.transport.messages import Transport
 from simeon.types import Array
 
 _NO_CHANGE = (
@@ -23,7 +23,7 @@ _NO_CHANGE = (
 )
 
 
-def conclude(number: int, aggregate: Callable[[], Result]) -> tuple[Result | None, Round]:
+def record_aggregation(number: int, aggregate: Callable[[], Result]) -> tuple[Result | None, Round]:
     """A round's result and its line of the record. Below quorum there is no result, and the model stays."""
 
     def named(by_client: Mapping[Any, Any]) -> dict[str, Any]:
@@ -56,8 +56,8 @@ class Coordinator:
 
     model: dict[str, Array]
     aggregator: Aggregator
-    protocol: Protocol
-    server: Server = field(default_factory=Server)
+    protocol: AggregationProtocol
+    server: ServerOptimizer = field(default_factory=ServerOptimizer)
     per_round: int | None = None
     seed: int = 0
     frozen: frozenset[str] = frozenset()
@@ -73,9 +73,9 @@ class Coordinator:
         random = np.random.default_rng([self.seed, 0xC0407, number])
         return [sites[i] for i in sorted(random.choice(len(sites), self.per_round, replace=False))]
 
-    def run_round(self, carrier: Carrier, sites: list[str]) -> Round:
-        post, cohort = Post(carrier, number := self.round + 1), self.cohort(sites, number)
-        result, entry = conclude(
+    def run_round(self, carrier: Transport, sites: list[str]) -> Round:
+        post, cohort = Channel(carrier, number := self.round + 1), self.cohort(sites, number)
+        result, entry = record_aggregation(
             number, lambda: self.protocol.collect(post, cohort, self.model, self.aggregator, self.store)
         )
         if result is not None and not self._step(result.value):

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from simeon.aggregator import Aggregator
+from simeon.aggregation.aggregator import Aggregator
+from simeon.arrays.layout import Layout
+from simeon.arrays.tensors import Tensors
 from simeon.attacks import View
 from simeon.errors import ModelError, QuorumError
 from simeon.lab.roster import Roster
 from simeon.limits import MAX_MAGNITUDE
-from simeon.models.layout import Layout
-from simeon.models.tensors import Tensors
-from simeon.privacy.parties import Message
+from simeon.transport.messages import Message
 from simeon.types import Array
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from simeon.arrays.entries import is_copy, is_trainable
 from simeon.lab.networks import weights_of
-from simeon.models.entries import is_copy, is_trainable
 
 _log = logging.getLogger(__name__)
 _STEPS = 3

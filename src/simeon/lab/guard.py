@@ -13,10 +13,9 @@ from simeon.privacy.dp import updates
 from simeon.privacy.dp.labels import randomise_labels
 from simeon.privacy.dp.ledger import Ledger
 from simeon.privacy.dp.sgd import PrivateSGD, check_network
-from simeon.privacy.messages import digest, octets
-from simeon.privacy.parties import Store
-from simeon.privacy.protocol import Weights
-from simeon.types import Array
+from simeon.transport.messages import Store
+from simeon.transport.payloads import bytes_to_array, digest
+from simeon.types import Array, NamedArrays
 
 
 class Guard:
@@ -61,15 +60,15 @@ class Guard:
         # Else a new app could ask whether its reading of the labels equals the last one's.
         reading = digest({"shard": shard}, self._data.encoding["classes"], data.label)
         same = "labels" in store and store["labels of"].tobytes() == content
-        if not same or store.get("labels as", octets(reading)).tobytes() != reading:
+        if not same or store.get("labels as", bytes_to_array(reading)).tobytes() != reading:
             store["labels"] = randomise_labels(
                 truth, self._data.classes, self._noise.epsilon, self._ledger(store)
             )
-            store["labels of"] = octets(content)
-        store["labels as"] = octets(reading)
+            store["labels of"] = bytes_to_array(content)
+        store["labels as"] = bytes_to_array(reading)
         return store["labels"]
 
-    def train(self, store: Store, shard: Array, model: Weights, attack: Attack | None) -> Weights:
+    def train(self, store: Store, shard: Array, model: NamedArrays, attack: Attack | None) -> NamedArrays:
         data = self._data
         inputs, labels = data.inputs[shard], data.labels[shard]
         if attack is not None:

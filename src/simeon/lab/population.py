@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from simeon.arrays.layout import Layout
 from simeon.attacks import Attack, RedCars
 from simeon.errors import RefusalError, SettingError
 from simeon.extras import require
@@ -20,10 +21,9 @@ from simeon.lab.partitions import Shards
 from simeon.lab.roster import Roster
 from simeon.lab.training import Job, choose_trainer
 from simeon.lab.triggers import prepare_trigger
-from simeon.models.layout import Layout
-from simeon.privacy.parties import Store
-from simeon.privacy.protocol import Contribution, Weights
-from simeon.types import Array
+from simeon.privacy.protocol import Contribution
+from simeon.transport.messages import Store
+from simeon.types import Array, NamedArrays
 
 if TYPE_CHECKING:
     from simeon.lab.guard import Guard
@@ -74,7 +74,7 @@ class Population:
 
     @np.errstate(all="ignore")  # a model that an attack has ruined trains to NaN
     def play(
-        self, round: int, stores: Mapping[str, Store], model: Weights, adversary: Adversary | None = None
+        self, round: int, stores: Mapping[str, Store], model: NamedArrays, adversary: Adversary | None = None
     ) -> Outcomes:
         """Train the sites whose stores these are.
 
@@ -97,7 +97,7 @@ class Population:
                 outcomes[name] = refusal
         names = sorted((name for name in present if name not in outcomes), key=lambda n: members[n].attacking)
 
-        def trained(attacking: bool) -> Iterator[Weights]:
+        def trained(attacking: bool) -> Iterator[NamedArrays]:
             group = [name for name in names if members[name].attacking == attacking]
             attack = experiment.attack if attacking else None
             if guard and guard.trains and (guard.real or not attacking):
@@ -126,7 +126,7 @@ class Population:
             adversary.strike(round, {name: len(own[name]) for name in names}, updates, base)
         return outcomes
 
-    def _train(self, model: Weights, jobs: list[Job], attack: Attack | None) -> Iterator[Weights]:
+    def _train(self, model: NamedArrays, jobs: list[Job], attack: Attack | None) -> Iterator[NamedArrays]:
         if not self._discreet:
             return self._trainer.train(model, jobs, attack)
         try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from simeon.errors import SettingError
 from simeon.experiment.schema import Experiment
-from simeon.privacy.parties import COORDINATOR
+from simeon.transport.messages import COORDINATOR
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from simeon.aggregator import Aggregator
+from simeon.aggregation.aggregator import Aggregator
+from simeon.arrays.layout import Layout
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.coordinator import Coordinator
 from simeon.federation.record import Record, Round
 from simeon.lab.adversary import Adversary
 from simeon.lab.frozen import frozen_tensors
 from simeon.lab.roster import Roster
-from simeon.models.layout import Layout
-from simeon.privacy.parties import Message
-from simeon.privacy.protocol import Protocol
+from simeon.privacy.protocol import AggregationProtocol
 from simeon.privacy.settings import WHOLE
 from simeon.privacy.soundness import statement
 from simeon.storage import nest, unnest
+from simeon.transport.messages import Message
 from simeon.types import Array
 
 Tuned = tuple[str, Mapping[str, Array] | None, dict[str, float | None]]
@@ -40,7 +40,7 @@ class Run(ABC):
         rule: RuleChoice,
         network: nn.Module,
         model: dict[str, Array],
-        protocol: Protocol,
+        protocol: AggregationProtocol,
         encoding: dict[str, Any],
     ) -> None:
         self.experiment = experiment = roster.experiment

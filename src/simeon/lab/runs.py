@@ -5,16 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from simeon.arrays.files import write_model
 from simeon.errors import RoundError, SettingError
 from simeon.experiment.identity import identity
 from simeon.experiment.schema import Experiment, RuleChoice
-from simeon.federation.journal import RECORD_FILE, Journal
 from simeon.federation.record import Record, Round, subfolder
+from simeon.federation.recorder import RECORD_FILE, RoundRecorder
 from simeon.lab.fingerprint import CODE, DATA, NETWORK, fingerprint, forget_loaded
 from simeon.lab.run import Run
 from simeon.lab.simulation import Simulation
 from simeon.lab.sources.own import check_same_split, split_of
-from simeon.models.files import write_model
 from simeon.storage import Format, occupied, write_text
 
 MODEL_FILE = "model.safetensors"
@@ -77,7 +77,7 @@ def run_experiment(
         records, said = [], list[str]()
         for rule in experiment.rules:
             run, place = start(experiment, rule), folder / subfolder(rule.shown)
-            journal = Journal(place, run.header | {"identity": identities[rule.shown]}, keep)
+            journal = RoundRecorder(place, run.header | {"identity": identities[rule.shown]}, keep)
             if run.header["privacy"] != said:
                 heading, said = [f"Under {rule.shown}:"] * bool(several or said), run.header["privacy"]
                 for line in heading + said + run.estimate:
@@ -92,7 +92,7 @@ def run_experiment(
     return records
 
 
-def _train(run: Run, journal: Journal, place: Path, on_round: Callable[[str, Round], None]) -> None:
+def _train(run: Run, journal: RoundRecorder, place: Path, on_round: Callable[[str, Round], None]) -> None:
     """Play the rounds that remain. A model that no round has trained is neither scored nor written."""
     rule = run.header["rule"]
     for entry in journal.record.rounds:
@@ -111,7 +111,7 @@ def _train(run: Run, journal: Journal, place: Path, on_round: Callable[[str, Rou
         _finish(run, journal, place)
 
 
-def _finish(run: Run, journal: Journal, place: Path) -> None:
+def _finish(run: Run, journal: RoundRecorder, place: Path) -> None:
     write_model(place / MODEL_FILE, run.coordinator.model)
     write_text(place / "encoding.json", json.dumps(ENCODING.stamp(run.encoding), indent=1))
     scores = {}

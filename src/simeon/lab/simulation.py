@@ -10,10 +10,10 @@ from simeon.lab.data import load_dataset
 from simeon.lab.population import Outcomes, Population, delivered
 from simeon.lab.roster import Roster
 from simeon.lab.run import Run, Tuned
-from simeon.privacy.messages import recalled
-from simeon.privacy.modes import staged
-from simeon.privacy.parties import Message, Store, respond
+from simeon.privacy.modes import simulated_protocol
 from simeon.privacy.protocol import TRAIN, Contribution, joined
+from simeon.transport.messages import Message, Store, respond
+from simeon.transport.payloads import stored_json
 
 _STAGED = (
     "This is a simulation: one process holds all the data and every key, and its report has no noise. "
@@ -29,7 +29,9 @@ class Simulation(Run):
         self.data = data = load_dataset(experiment)
         roster = Roster(experiment.for_sites(len(data.sites)) if data.sites else experiment, list(data.sites))
         self.population = population = Population(roster, data)
-        protocol, identities = staged(roster.experiment.session(rule, population.sizes), roster.names)
+        protocol, identities = simulated_protocol(
+            roster.experiment.session(rule, population.sizes), roster.names
+        )
         network = population.examiner.runner.network
         super().__init__(roster, rule, network, population.initial, protocol, data.encoding)
         if not experiment.privacy.exposed:
@@ -66,7 +68,7 @@ class Simulation(Run):
     def observe(self, entry: Round) -> Round:
         """With the weights and reasons as the holders or the enclave saw them."""
         for name in self._helpers:
-            view = recalled(self.stores.get(name, {}), "view")
+            view = stored_json(self.stores.get(name, {}), "view")
             if view and view["number"] == entry.number and not entry.skipped:
                 note = joined(entry.note, view.get("note"))
                 return replace(entry, weights=view["weights"], reasons=view["reasons"], note=note)

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 
-import simeon
+from simeon import __version__
+from simeon.arrays.kernels.threads import thread_count
 from simeon.errors import FileError, RoundError, SimeonError
 from simeon.experiment.schema import PARTITION_KEYS, Experiment
 from simeon.experiment.sweep import Cell, key_of
 from simeon.extras import require
-from simeon.kernels.threads import thread_count
 from simeon.lab.data import device_of
 from simeon.lab.factories import watching_imports
 from simeon.lab.fingerprint import fingerprint, forget_loaded
@@ -106,7 +106,7 @@ def run_sweep(
 
     If no round trains in some of them, the rest are finished and kept, and a RoundError names those.
     """
-    place = Path("cells", simeon.__version__)  # another release may have another rule
+    place = Path("cells", __version__)  # another release may have another rule
     runs, rows = _plan(cells, place)
     with occupied(folder):
         (folder / place).mkdir(parents=True, exist_ok=True)

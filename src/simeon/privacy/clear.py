@@ -4,22 +4,24 @@ import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from simeon.aggregator import Aggregator, Result
+from simeon.aggregation.aggregator import Aggregator, Result
+from simeon.arrays.layout import Layout
+from simeon.arrays.screening import Unusable
 from simeon.errors import RefusalError
-from simeon.models.layout import Layout
-from simeon.models.screening import Unusable
 from simeon.privacy.compression import Compressor
-from simeon.privacy.messages import Post, expect
-from simeon.privacy.parties import Message, Party, Store
-from simeon.privacy.protocol import TRAIN, Protocol, Train, Weights, concluded, moved
+from simeon.privacy.protocol import TRAIN, AggregationProtocol, Train, apply_update, result_of_update
 from simeon.privacy.settings import WHOLE
+from simeon.transport.channel import Channel
+from simeon.transport.messages import Message, Party, Store
+from simeon.transport.payloads import expect
+from simeon.types import NamedArrays
 
 if TYPE_CHECKING:
     from simeon.privacy.identity import Identity
 
 
-class Clear(Protocol):
-    def _compressor(self, model: Weights, round: int) -> Compressor | None:
+class Clear(AggregationProtocol):
+    def _compressor(self, model: NamedArrays, round: int) -> Compressor | None:
         bits = self.session.privacy.bits
         return None if bits == WHOLE else Compressor(Layout.of(model).dimension, bits, round)
 
@@ -36,21 +38,23 @@ class Clear(Protocol):
                 return [message.reply(TRAIN, fields, compressor.compress(done.update))]
             return [
                 message.reply(
-                    TRAIN, fields, moved(message.tensors, done.update, done.counters if exposed else ())
+                    TRAIN,
+                    fields,
+                    apply_update(message.tensors, done.update, done.counters if exposed else ()),
                 )
             ]
 
         return step
 
     def collect(
-        self, post: Post, cohort: Sequence[str], model: Weights, aggregator: Aggregator, store: Store
+        self, post: Channel, cohort: Sequence[str], model: NamedArrays, aggregator: Aggregator, store: Store
     ) -> Result:
         privacy, compressor = self.session.privacy, self._compressor(model, post.round)
 
-        def read(reply: Message) -> tuple[Weights, Any]:
+        def read(reply: Message) -> tuple[NamedArrays, Any]:
             sent = reply.tensors
             if compressor:  # the rule then runs on just the vectors that are summed
-                sent = moved(model, compressor.expand(expect(sent, compressor.shapes)))
+                sent = apply_update(model, compressor.expand(expect(sent, compressor.shapes)))
             return sent, reply.fields.get("examples", 0)
 
         # Fresh noise on a repeated round is a second release, so sites must not take it for the first.
@@ -63,6 +67,6 @@ class Clear(Protocol):
             from simeon.privacy.dp.updates import central
 
             post.require(max(2, self.session.rule.quorum), replies, "replies")
-            return concluded(model, central(self.session, models, model, store), {}, store)
+            return result_of_update(model, central(self.session, models, model, store), {}, store)
         examples = {name: count for name, (_, count) in replies.items()} if privacy.exposed else None
         return aggregator.aggregate(models, base=model, examples=examples)

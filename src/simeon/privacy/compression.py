@@ -11,10 +11,10 @@ import numpy as np
 from simeon.errors import ModelError
 from simeon.extras import require
 from simeon.limits import MAX_MAGNITUDE
-from simeon.privacy.messages import Shapes, Tensors, digest, octets
 from simeon.privacy.rounding import SEED_BYTES, draws, rounded
 from simeon.privacy.settings import WHOLE
-from simeon.types import Array
+from simeon.transport.payloads import Shapes, bytes_to_array, digest
+from simeon.types import Array, NamedArrays
 
 
 class Rotation:
@@ -80,16 +80,16 @@ class Compressor:
             "seed": (np.uint8, SEED_BYTES),
         }
 
-    def compress(self, update: Array) -> Tensors:
+    def compress(self, update: Array) -> NamedArrays:
         rotated = self._rotation.forward(update)
         levels = 2 ** (self._bits - 1) - 1
         step = float(abs(rotated).max()) / levels
         scaled = np.nan_to_num(rotated.astype(np.float64) / (step or 1))
         seed = secrets.token_bytes(SEED_BYTES)
         numbers = rounded(scaled, draws(len(scaled), seed)).clip(-levels, levels).astype(np.int32)
-        return {"packed": pack(numbers, self._bits), "step": np.array(step), "seed": octets(seed)}
+        return {"packed": pack(numbers, self._bits), "step": np.array(step), "seed": bytes_to_array(seed)}
 
-    def expand(self, tensors: Tensors) -> Array:
+    def expand(self, tensors: NamedArrays) -> Array:
         step = float(tensors["step"])
         if not 0 <= step <= MAX_MAGNITUDE:
             raise ModelError("its update is NaN, infinite or too large")

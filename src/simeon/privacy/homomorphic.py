@@ -10,29 +10,29 @@ from typing import Any
 import numpy as np
 import tenseal
 
-from simeon.aggregator import Aggregator, Result
+from simeon.aggregation.aggregator import Aggregator, Result
+from simeon.arrays.layout import Layout
 from simeon.errors import ModelError, RefusalError
 from simeon.limits import MAX_VALUES
-from simeon.models.layout import Layout
 from simeon.privacy.identity import Identity
-from simeon.privacy.messages import Post, Tensors, expect, in_order, kept, octets, recalled
-from simeon.privacy.parties import Message, Party, Store
 from simeon.privacy.protocol import (
     TRAIN,
-    Protocol,
+    AggregationProtocol,
     Train,
-    Weights,
     agreed_model,
     asked_count,
-    concluded,
     forget,
     proposal,
+    result_of_update,
     trained_for_a_sum,
     with_model,
 )
 from simeon.privacy.settings import KEY_HOLDER
 from simeon.privacy.summation import TAIL, Summation, asked_clip, first_clip
-from simeon.types import Array
+from simeon.transport.channel import Channel
+from simeon.transport.messages import Message, Party, Store
+from simeon.transport.payloads import bytes_to_array, expect, in_order, json_to_array, stored_json
+from simeon.types import Array, NamedArrays
 
 _SLOTS = 4096
 _MODULI = [60, 49]  # 109 bits, the most that SEAL allows at this size for 128-bit security
@@ -46,24 +46,27 @@ def _new_keys() -> Any:
 
 
 def _dumped(keys: Any, secret: bool) -> Array:
-    return octets(keys.serialize(not secret, secret, False, False))
+    return bytes_to_array(keys.serialize(not secret, secret, False, False))
 
 
 def _loaded(content: Array) -> Any:
     return tenseal.context_from(content.tobytes(), n_threads=1)
 
 
-def _packed(ciphertexts: Sequence[Any]) -> Tensors:
+def _packed(ciphertexts: Sequence[Any]) -> NamedArrays:
     parts = [ciphertext.serialize() for ciphertext in ciphertexts]
-    return {"ciphertexts": octets(b"".join(parts)), "lengths": np.array(list(map(len, parts)), np.uint32)}
+    return {
+        "ciphertexts": bytes_to_array(b"".join(parts)),
+        "lengths": np.array(list(map(len, parts)), np.uint32),
+    }
 
 
-def _encrypted(keys: Any, words: Array) -> Tensors:
+def _encrypted(keys: Any, words: Array) -> NamedArrays:
     numbers = np.pad(words.view(np.int32), (0, -len(words) % _SLOTS)).reshape(-1, _SLOTS)
     return _packed([tenseal.bfv_vector(keys, row.tolist()) for row in numbers])
 
 
-def checked(keys: Any, tensors: Tensors, count: int) -> list[Any]:
+def checked(keys: Any, tensors: NamedArrays, count: int) -> list[Any]:
     """So many fresh ciphertexts under those keys' parameters. SEAL checks each coefficient as it loads."""
     expect(tensors, {"ciphertexts": (np.uint8, range(count * _MOST_BYTES)), "lengths": (np.uint32, count)})
     lengths, level, found = tensors["lengths"], keys.seal_context().data.first_parms_id(), []
@@ -90,7 +93,7 @@ def _count(dimension: int) -> int:
     return -(-(dimension + TAIL) // _SLOTS)
 
 
-class Homomorphic(Protocol):
+class Homomorphic(AggregationProtocol):
     helper_steps = ("key", "decrypt")
 
     def estimate(self, dimension: int) -> list[str]:
@@ -107,7 +110,7 @@ class Homomorphic(Protocol):
         session = self.session
         assert identity is not None
 
-        def upload(store: Store, message: Message) -> Tensors | None:
+        def upload(store: Store, message: Message) -> NamedArrays | None:
             cohort, context = session.terms(message, clip := asked_clip(message.fields))
             session.begin(store, message)
             trained, key = agreed_model(store, message)
@@ -126,20 +129,20 @@ class Homomorphic(Protocol):
     def helper(self, identity: Identity) -> Party:
         session = self.session
 
-        def key(store: Store, message: Message) -> Tensors:
+        def key(store: Store, message: Message) -> NamedArrays:
             cohort, context = session.terms(message, asked_clip(message.fields))
             session.begin(store, message)
             keys = _new_keys()
             store["round/key"] = _dumped(keys, secret=True)
-            store["round/terms"] = kept([cohort, context.hex()])
+            store["round/terms"] = json_to_array([cohort, context.hex()])
             return identity.signed({"key": _dumped(keys, secret=False)}, context, "key")
 
-        def decrypt(store: Store, message: Message) -> Tensors:
+        def decrypt(store: Store, message: Message) -> NamedArrays:
             """Once, and only if enough sites took part.
 
             That it is their sum, the key holder must take on trust.
             """
-            (cohort, context), sent = recalled(store, "round/terms"), dict(message.tensors)
+            (cohort, context), sent = stored_json(store, "round/terms"), dict(message.tensors)
             receipts = {name: sent.pop(name, np.zeros(0)) for name in ("sites", "signature")}
             quorum = session.privacy.quorum(len(cohort))
             expect(receipts, {"sites": (np.int32, quorum), "signature": (np.uint8, quorum, 64)})
@@ -161,13 +164,13 @@ class Homomorphic(Protocol):
         return in_order({"key": key, "decrypt": decrypt})
 
     def collect(
-        self, post: Post, cohort: Sequence[str], model: Weights, aggregator: Aggregator, store: Store
+        self, post: Channel, cohort: Sequence[str], model: NamedArrays, aggregator: Aggregator, store: Store
     ) -> Result:
         session, clip = self.session, float(store.get("clip", first_clip(self.session)))
         terms, dimension = proposal(cohort, model) | {"clip": clip}, Layout.of(model).dimension
         context, count, total = session.context(post.round, terms, clip), _count(dimension), list[Any]()
 
-        def key(reply: Message) -> Tensors:
+        def key(reply: Message) -> NamedArrays:
             session.keys[KEY_HOLDER].verified(reply.tensors, _KEY, context, "key")
             return reply.tensors
 
@@ -198,4 +201,4 @@ class Homomorphic(Protocol):
         summation = Summation(session, dimension, len(cohort), clip, post.round)
         update, clip, note = summation.decode(opened[KEY_HOLDER]["sum"][: dimension + TAIL], list(receipts))
         store["clip"] = np.array(clip)
-        return concluded(model, update, post.rejected, store, note)
+        return result_of_update(model, update, post.rejected, store, note)

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from simeon.errors import ModelError
-from simeon.privacy.messages import Shapes, Tensors, digest, expect, octets
-from simeon.types import Array
+from simeon.transport.payloads import Shapes, bytes_to_array, digest, expect
+from simeon.types import Array, NamedArrays
 
 SIGNATURE = {"signature": (np.uint8, 64)}
 SEAL_BYTES = 48  # that sealing adds
@@ -26,7 +26,7 @@ def derive(secret: bytes, *purpose: object) -> bytes:
 
 
 def seal(content: bytes, key: X25519PublicKey, *purpose: object) -> Array:
-    return octets(_HPKE.encrypt(content, key, digest("simeon", *purpose)))
+    return bytes_to_array(_HPKE.encrypt(content, key, digest("simeon", *purpose)))
 
 
 def unseal(box: Array, key: X25519PrivateKey, *purpose: object) -> bytes:
@@ -60,7 +60,7 @@ class PublicIdentity:
     def sealing(self) -> X25519PublicKey:
         return X25519PublicKey.from_public_bytes(self.keys[32:])
 
-    def verified(self, tensors: Tensors, shapes: Shapes, *context: object) -> bytes:
+    def verified(self, tensors: NamedArrays, shapes: Shapes, *context: object) -> bytes:
         """Check the shapes, and that this party signed the tensors in that context. Returns their digest."""
         expect(tensors, {**shapes, **SIGNATURE})
         content = digest("simeon", self.name, *context, {name: tensors[name] for name in shapes})
@@ -81,8 +81,8 @@ class Identity:
         keys = self._signing.public_key().public_bytes_raw() + self.sealing.public_key().public_bytes_raw()
         self.public = PublicIdentity(name, keys)
 
-    def signed(self, tensors: Tensors, *context: object) -> dict[str, Array]:
+    def signed(self, tensors: NamedArrays, *context: object) -> dict[str, Array]:
         return {
             **tensors,
-            "signature": octets(self._signing.sign(digest("simeon", self.name, *context, tensors))),
+            "signature": bytes_to_array(self._signing.sign(digest("simeon", self.name, *context, tensors))),
         }

@@ -6,21 +6,23 @@ from typing import TYPE_CHECKING
 
 from simeon.extras import require
 from simeon.privacy import soundness
-from simeon.privacy.protocol import Protocol, Session
+from simeon.privacy.protocol import AggregationProtocol, Session
 
 if TYPE_CHECKING:
     from simeon.privacy.identity import Identity
 
 
-def protocol_of(session: Session) -> Protocol:
+def protocol_of(session: Session) -> AggregationProtocol:
     mode = session.privacy.mode
     soundness.check(session.privacy, session.rule, session.cohort, bool(session.sizes))
     module = require(f"simeon.privacy.{mode}", "he" if mode == "homomorphic" else "privacy")
-    protocol: Protocol = getattr(module, mode.capitalize())(session)
+    protocol: AggregationProtocol = getattr(module, mode.capitalize())(session)
     return protocol
 
 
-def staged(session: Session, sites: Iterable[str]) -> tuple[Protocol, dict[str, "Identity"]]:
+def simulated_protocol(
+    session: Session, sites: Iterable[str]
+) -> tuple[AggregationProtocol, dict[str, "Identity"]]:
     """For a rehearsal or a simulation: with keys that are no secret, and a simulated enclave."""
     if session.privacy.mode == "clear":
         return protocol_of(session), {}

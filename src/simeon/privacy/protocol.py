@@ -7,27 +7,27 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from simeon.aggregator import Aggregator, Result
-from simeon.alarm import watch
+from simeon.aggregation.aggregator import Aggregator, Result
+from simeon.aggregation.alarm import watch
+from simeon.aggregation.rules.base import Rule
+from simeon.aggregation.rules.memory import Memory
+from simeon.arrays.buffers import is_variance, mend_variance
+from simeon.arrays.layout import Layout
+from simeon.arrays.tensors import Tensors
 from simeon.errors import ModelError, QuorumError, RefusalError, RepeatError, SettingError
 from simeon.limits import MAX_CLIENTS
-from simeon.models.buffers import is_variance, mend_variance
-from simeon.models.layout import Layout
-from simeon.models.tensors import Tensors
-from simeon.privacy.messages import Post, digest, kept, recalled
-from simeon.privacy.parties import Message, Party, Store
 from simeon.privacy.rounding import blurred
 from simeon.privacy.settings import Privacy
-from simeon.rules.base import Rule
-from simeon.rules.memory import Memory
 from simeon.storage import nest, unnest
-from simeon.types import Array
+from simeon.transport.channel import Channel
+from simeon.transport.messages import Message, Party, Store
+from simeon.transport.payloads import digest, json_to_array, stored_json
+from simeon.types import Array, NamedArrays
 
 if TYPE_CHECKING:
     from simeon.privacy.enclave.platform import Platform
     from simeon.privacy.identity import Identity, PublicIdentity
 
-Weights = Mapping[str, Array]
 TRAIN = "train"  # the step, in every mode, whose tensors are the global model
 
 
@@ -84,14 +84,14 @@ class Session:
 
     def begin(self, store: Store, message: Message) -> None:
         """Take part in each round once. Two sums over nearly the same sites would show an update."""
-        round, (run, last) = message.round, recalled(store, "begun") or (None, 0)
+        round, (run, last) = message.round, stored_json(store, "begun") or (None, 0)
         if run == self.run and round <= last:
             raise RepeatError(f"it has taken part in round {last} already, and does each round once")
         if not 0 < round <= self.rounds:
             raise RefusalError("the run has no such round")
         forget(store)
-        store["begun"] = kept([self.run, round])
-        store["round/model"] = kept(message.fields["model"])
+        store["begun"] = json_to_array([self.run, round])
+        store["round/model"] = json_to_array(message.fields["model"])
 
     def weight(self, name: str) -> float:
         """A site's declared size, as a share of the largest."""
@@ -109,7 +109,7 @@ def forget(store: Store) -> None:
 def keep_view(store: Store, round: int, weights: Any, reasons: Any, rejected: Any, note: str | None) -> None:
     """What a helper alone saw of a round, as the fields of a line in its record."""
     view = {"number": round, "weights": weights, "reasons": reasons, "rejected": rejected, "note": note}
-    store["view"] = kept(view)
+    store["view"] = json_to_array(view)
 
 
 def joined(*notes: str | None) -> str | None:
@@ -123,12 +123,12 @@ def asked_count(message: Message, name: str, most: int) -> int:
     return count
 
 
-def proposal(cohort: Sequence[str], model: Weights) -> dict[str, Any]:
+def proposal(cohort: Sequence[str], model: NamedArrays) -> dict[str, Any]:
     """The fields that `Session.terms` reads."""
     return {"cohort": list(cohort), "model": digest(model).hex()}
 
 
-def with_model(model: Weights, others: Mapping[str, Array]) -> dict[str, Array]:
+def with_model(model: NamedArrays, others: Mapping[str, Array]) -> dict[str, Array]:
     return nest("model", model) | dict(others)
 
 
@@ -138,7 +138,7 @@ def agreed_model(store: Store, message: Message) -> tuple[Message, dict[str, Arr
     Given another model than the rest, a site could be made the only one whose update is not zero.
     """
     model = unnest("model", message.tensors)
-    if digest(model).hex() != recalled(store, "round/model"):
+    if digest(model).hex() != stored_json(store, "round/model"):
         raise RefusalError("the model is not the one that the round's terms name")
     others = {name: array for name, array in message.tensors.items() if not name.startswith("model/")}
     return replace(message, tensors=model), others
@@ -150,7 +150,7 @@ def trained_for_a_sum(train: Train, store: Store, request: Message) -> Contribut
     return done and replace(done, update=blurred(done.update, request.tensors))
 
 
-class Protocol(ABC):
+class AggregationProtocol(ABC):
     site_steps: ClassVar[tuple[str, ...]] = (TRAIN,)
     helper_steps: ClassVar[tuple[str, ...]] = ()
     """The kinds of message that each is sent in a round."""
@@ -170,12 +170,12 @@ class Protocol(ABC):
 
     @abstractmethod
     def collect(
-        self, post: Post, cohort: Sequence[str], model: Weights, aggregator: Aggregator, store: Store
+        self, post: Channel, cohort: Sequence[str], model: NamedArrays, aggregator: Aggregator, store: Store
     ) -> Result:
         """The next model, or a QuorumError if the round is abandoned."""
 
 
-def moved(model: Weights, update: Array, counters: Sequence[Array] = ()) -> dict[str, Array]:
+def apply_update(model: NamedArrays, update: Array, counters: Sequence[Array] = ()) -> dict[str, Array]:
     """The model after an update of its floats. Its other tensors stay, unless `counters` replace them."""
     layout, following = Layout.of(model), dict(model)
     names = list(map(str, layout.names))
@@ -185,11 +185,11 @@ def moved(model: Weights, update: Array, counters: Sequence[Array] = ()) -> dict
     return following | dict(zip(names[layout.floats :], counters, strict=False))
 
 
-def concluded(
-    model: Weights, update: Array, rejected: Mapping[str, str], store: Store, note: str | None = None
+def result_of_update(
+    model: NamedArrays, update: Array, rejected: Mapping[str, str], store: Store, note: str | None = None
 ) -> Result:
     """A round's result where the coordinator has only the aggregate."""
-    layout, following = Layout.of(model), moved(model, update)
+    layout, following = Layout.of(model), apply_update(model, update)
     for name in filter(is_variance, model):
         mend_variance(following[name], model[name])
     before, after = (layout.arrange(Tensors.of(own)) for own in (model, following))

@@ -10,23 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from simeon.aggregator import Aggregator, Updates
+from simeon.aggregation.aggregator import Aggregator, Updates
+from simeon.aggregation.rules.base import Rule
+from simeon.arrays.buffers import weighted_median
+from simeon.arrays.carried import majority
+from simeon.arrays.layout import Layout
+from simeon.arrays.screening import Screened, by_client, screen
+from simeon.arrays.tensors import as_array, copied
 from simeon.errors import QuorumError, SettingError, unknown
 from simeon.limits import MAX_MAGNITUDE
-from simeon.models.buffers import weighted_median
-from simeon.models.carried import majority
-from simeon.models.layout import Layout
-from simeon.models.screening import Screened, by_client, screen
-from simeon.models.tensors import as_array, copied
-from simeon.privacy.messages import Post, recalled
-from simeon.privacy.modes import staged
-from simeon.privacy.parties import COORDINATOR, LocalCarrier, Message, Party, Store
-from simeon.privacy.protocol import Contribution, Protocol, Session, joined
+from simeon.privacy.modes import simulated_protocol
+from simeon.privacy.protocol import AggregationProtocol, Contribution, Session, joined
 from simeon.privacy.rounding import length_of, usable
 from simeon.privacy.settings import COMMITTEE_NORM, LEAST_NORM, MOST_NORM, WHOLE, Mode, Noise, Privacy
 from simeon.privacy.soundness import statement
 from simeon.privacy.summation import shortened
-from simeon.rules.base import Rule
+from simeon.transport.channel import Channel
+from simeon.transport.local import LocalTransport
+from simeon.transport.messages import COORDINATOR, Message, Party, Store
+from simeon.transport.payloads import stored_json
 from simeon.types import Array, ClientId, Model
 from simeon.validation import validate
 
@@ -58,9 +60,9 @@ def _size(message: Message) -> int:
     return len(json.dumps(message.head)) + sum(len(k) + array.nbytes for k, array in message.tensors.items())
 
 
-class _Meter(LocalCarrier):
+class _Meter(LocalTransport):
     def __init__(self, parties: Mapping[str, Party], silent: Mapping[str, str]) -> None:
-        super().__init__(lambda store, message: parties[message.recipient](store, message))
+        super().__init__(parties.__getitem__)
         self._silent = silent
         self.cpu: dict[str, float] = defaultdict(float)
         self.sent, self.received = Counter[str](), Counter[str]()
@@ -176,7 +178,9 @@ def _coarseness(privacy: Privacy, sites: int, dimension: int, excess: float) -> 
     return f"the clip norm is {excess:.3g} times the median length, so rounding adds noise to the result"
 
 
-def _check_silent(silent: Mapping[Any, str], clients: Iterable[ClientId], protocol: Protocol) -> None:
+def _check_silent(
+    silent: Mapping[Any, str], clients: Iterable[ClientId], protocol: AggregationProtocol
+) -> None:
     """Refuse a party or a step that the round does not have."""
     steps = dict.fromkeys(clients, protocol.site_steps)
     steps |= dict.fromkeys(protocol.session.privacy.helpers, protocol.helper_steps)
@@ -232,7 +236,9 @@ def rehearse(
     ids = {f"site-{index}": client for index, client in enumerate(vectors)}
     names = {client: name for name, client in ids.items()}
     aggregator.sizes = {names[client]: size for client, size in aggregator.sizes.items() if client in names}
-    protocol, identities = staged(Session(privacy, aggregator.rule, len(ids), sizes=aggregator.sizes), ids)
+    protocol, identities = simulated_protocol(
+        Session(privacy, aggregator.rule, len(ids), sizes=aggregator.sizes), ids
+    )
 
     _check_silent(silent or {}, [*found.replies, *found.rejected], protocol)
 
@@ -247,12 +253,12 @@ def rehearse(
     meter = _Meter(parties, {names.get(party, party): step for party, step in (silent or {}).items()})
     began = time.process_time()
     try:
-        result = protocol.collect(Post(meter, 1), list(ids), model, aggregator, {})
+        result = protocol.collect(Channel(meter, 1), list(ids), model, aggregator, {})
     except QuorumError as error:
         raise QuorumError(str(error), found.rejected | by_id(error.rejected)) from None
     meter.close(time.process_time() - began)
 
-    views = [view for name in privacy.helpers if (view := recalled(meter.stores.get(name, {}), "view"))]
+    views = [view for name in privacy.helpers if (view := stored_json(meter.stores.get(name, {}), "view"))]
     view = views[0] if views else {}
     return Rehearsal(
         value=layout.build([*result.value.values(), *_integers(found, layout, vectors, privacy)]),

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
+from simeon.arrays.layout import Layout
 from simeon.extras import require
 from simeon.limits import MAX_MAGNITUDE
-from simeon.models.layout import Layout
 from simeon.types import Array
 
 SEED_BYTES = 32

@@ -1,14 +1,14 @@
 """The one place that decides which combinations are sound, and says who can then learn what."""
 
+from simeon.aggregation.rules.averages import Mean
+from simeon.aggregation.rules.base import Rule
+from simeon.aggregation.rules.geometric import CenteredClipping
+from simeon.aggregation.rules.names import title
 from simeon.errors import SettingError
 from simeon.limits import MAX_COMMITTEE_CLIENTS
 from simeon.privacy.protocol import Session
 from simeon.privacy.settings import WHOLE, Noise, Privacy
 from simeon.privacy.spreading import LENGTH_RATIO, WEIGHT_RATIO
-from simeon.rules.averages import Mean
-from simeon.rules.base import Rule
-from simeon.rules.geometric import CenteredClipping
-from simeon.rules.names import title
 
 IN_THE_CLEAR = "Updates travel in the clear: the coordinator sees every one."
 _OWNERS = {

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from simeon.aggregation.rules.base import Cohort, Plan, Weighted, shares
 from simeon.errors import RefusalError
 from simeon.privacy.protocol import joined
-from simeon.rules.base import Cohort, Plan, Weighted, shares
 from simeon.types import Array
 
 WEIGHT_RATIO = 2  # of the largest weight to each of those c + k

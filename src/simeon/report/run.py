@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import fmean
 
 from simeon.errors import FileError
-from simeon.federation.journal import RECORD_FILE
 from simeon.federation.metrics import SPREADS
 from simeon.federation.record import Record, Round
+from simeon.federation.recorder import RECORD_FILE
 from simeon.privacy.soundness import IN_THE_CLEAR
 from simeon.report import figures
 from simeon.report.pages import percent, write_page

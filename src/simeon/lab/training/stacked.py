@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from simeon.arrays.tensors import as_array
 from simeon.attacks import Attack
 from simeon.lab.networks import load_weights, weights_of
 from simeon.lab.training.base import Trainer, Weights, seeded
 from simeon.lab.training.jobs import Job, lockstep
-from simeon.models.tensors import as_array
 
 _GROUP_INPUTS = 1 << 23  # input values in one step of a group, which bounds the activations
 _GROUP_WEIGHTS = 1 << 27

@@ -10,21 +10,30 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, ValidationError
 
-from simeon.aggregator import Aggregator, Result
+from simeon.aggregation.aggregator import Aggregator, Result
+from simeon.arrays.layout import Layout
 from simeon.errors import ModelError
 from simeon.limits import MAX_HEADER_BYTES
-from simeon.models.layout import Layout
 from simeon.privacy.committee import bounds, field
 from simeon.privacy.committee.council import Council, unanimous
 from simeon.privacy.committee.holder import STEPS, holder_party
 from simeon.privacy.committee.site import CommitteeSite
 from simeon.privacy.committee.verdict import UNIT
 from simeon.privacy.identity import SIGNATURE, Identity
-from simeon.privacy.messages import Post, Tensors, bundle, expect, octets
-from simeon.privacy.parties import Message, Party, Store
-from simeon.privacy.protocol import TRAIN, Protocol, Session, Train, Weights, concluded, proposal, with_model
+from simeon.privacy.protocol import (
+    TRAIN,
+    AggregationProtocol,
+    Session,
+    Train,
+    proposal,
+    result_of_update,
+    with_model,
+)
 from simeon.storage import nest
-from simeon.types import Array
+from simeon.transport.channel import Channel
+from simeon.transport.messages import Message, Party, Store
+from simeon.transport.payloads import bundle, bytes_to_array, expect
+from simeon.types import Array, NamedArrays
 
 _UNCHECKED = "unchecked: with no share to spare, not even a holder's accidental fault would have shown"
 
@@ -35,7 +44,7 @@ class _Outcome(BaseModel):
     faults: dict[str, str]
 
 
-class Committee(Protocol):
+class Committee(AggregationProtocol):
     site_steps = (TRAIN, "prove")
     helper_steps = STEPS
 
@@ -47,7 +56,7 @@ class Committee(Protocol):
         return holder_party(self.session, identity)
 
     def collect(
-        self, post: Post, cohort: Sequence[str], model: Weights, aggregator: Aggregator, store: Store
+        self, post: Channel, cohort: Sequence[str], model: NamedArrays, aggregator: Aggregator, store: Store
     ) -> Result:
         sitting = _Sitting(self.session, post, list(cohort), model)
         releases, sharing = sitting.run(), sitting.council.sharing
@@ -63,10 +72,10 @@ class Committee(Protocol):
         checked = outcomes[0].checked and len(releases) > 2 * sharing.degree + 1
         note = None if checked else _UNCHECKED
         update = _without_bare_dither(field.centred(total), model, sharing.seed_count) / outcomes[0].scale
-        return concluded(model, update, faults | post.rejected, store, note)
+        return result_of_update(model, update, faults | post.rejected, store, note)
 
 
-def _without_bare_dither(total: Array, model: Weights, draws: int) -> Array:
+def _without_bare_dither(total: Array, model: NamedArrays, draws: int) -> Array:
     """Zero each tensor that holds no more than the holders' dither, so that a frozen one stays as it is."""
     for part in Layout.of(model).split(total):
         if max(part.max(initial=0), -part.min(initial=0)) <= draws * UNIT / 2:
@@ -80,17 +89,17 @@ class _Sitting:
     It checks their signatures so as to name a party that fails.
     """
 
-    def __init__(self, session: Session, post: Post, cohort: list[str], model: Weights) -> None:
+    def __init__(self, session: Session, post: Channel, cohort: list[str], model: NamedArrays) -> None:
         self._session, self._post, self._cohort, self._model = session, post, cohort, model
         self._terms, self._dimension = proposal(cohort, model), Layout.of(model).dimension
         self._context = session.context(post.round, self._terms)
         self.council = Council(session, len(cohort), self._context)
 
-    def run(self) -> dict[str, Tensors]:
+    def run(self) -> dict[str, NamedArrays]:
         """Each holder's release."""
         post, holders = self._post, self.council.sharing.names
 
-        def begun(reply: Message) -> Tensors:
+        def begun(reply: Message) -> NamedArrays:
             return self._release(reply) if "sum" in reply.tensors else self._speech(reply)
 
         said = post.ask("begin", dict.fromkeys(holders, (self._terms, {})), begun)
@@ -105,7 +114,7 @@ class _Sitting:
         said = self._pass("uploads", said, uploads, {"dimension": self._dimension})
         agreed = [site for site, sound in zip(self._cohort, unanimous(said), strict=True) if sound]
         proofs = self._dealt(
-            "prove", agreed, ({}, {"coin": octets(self.council.transcript)}), bounds.PROOF_LENGTH
+            "prove", agreed, ({}, {"coin": bytes_to_array(self.council.transcript)}), bounds.PROOF_LENGTH
         )
         said = self._pass("proofs", said, proofs)
         for step in STEPS[3:-1]:
@@ -114,7 +123,7 @@ class _Sitting:
             "release", dict.fromkeys(said, ({}, nest("holders", bundle(said, holders)))), self._release
         )
 
-    def _dealt(self, kind: str, sites: Sequence[str], request: Any, length: int) -> dict[str, Tensors]:
+    def _dealt(self, kind: str, sites: Sequence[str], request: Any, length: int) -> dict[str, NamedArrays]:
         shapes = {**self.council.sharing.shapes(length), **SIGNATURE}
         dealt = self._post.ask(
             kind, dict.fromkeys(sites, request), lambda reply: expect(reply.tensors, shapes)
@@ -125,26 +134,26 @@ class _Sitting:
     def _pass(
         self,
         step: str,
-        said: Mapping[str, Tensors],
-        dealt: Mapping[str, Tensors] | None = None,
+        said: Mapping[str, NamedArrays],
+        dealt: Mapping[str, NamedArrays] | None = None,
         fields: Any = None,
-    ) -> dict[str, Tensors]:
+    ) -> dict[str, NamedArrays]:
         tensors = nest("holders", bundle(said, self.council.sharing.names))
         tensors |= nest("sites", bundle(dealt or {}, self._cohort))
         return self._record(
             step, self._post.ask(step, dict.fromkeys(said, (fields or {}, tensors)), self._speech)
         )
 
-    def _record(self, step: str, said: dict[str, Tensors]) -> dict[str, Tensors]:
+    def _record(self, step: str, said: dict[str, NamedArrays]) -> dict[str, NamedArrays]:
         self._post.require(self.council.sharing.quorum, said, "holders")
         self.council.record(step, said)
         return said
 
-    def _speech(self, reply: Message) -> Tensors:
+    def _speech(self, reply: Message) -> NamedArrays:
         self.council.verified(reply.sender, reply.kind, reply.tensors)
         return reply.tensors
 
-    def _release(self, reply: Message) -> Tensors:
+    def _release(self, reply: Message) -> NamedArrays:
         shapes = {"sum": (np.uint64, self._dimension), "outcome": (np.uint8, range(MAX_HEADER_BYTES))}
         self._session.keys[reply.sender].verified(reply.tensors, shapes, self._context, "release")
         return reply.tensors

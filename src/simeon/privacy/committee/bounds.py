@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from simeon.kernels.threads import quiet_blas
+from simeon.arrays.kernels.threads import quiet_blas
 from simeon.privacy.committee import field
 from simeon.privacy.committee.field import BLOCK, PROJECTIONS, Directions
 from simeon.privacy.identity import derive

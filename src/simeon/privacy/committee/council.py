@@ -8,10 +8,10 @@ from simeon.errors import ModelError, RefusalError
 from simeon.limits import MAX_STATE_BYTES
 from simeon.privacy.committee.sharing import Sharing
 from simeon.privacy.identity import SEAL_BYTES, Identity, seal, unseal
-from simeon.privacy.messages import Shapes, Tensors, digest, unbundle
 from simeon.privacy.protocol import Session
 from simeon.storage import unnest
-from simeon.types import Array
+from simeon.transport.payloads import Shapes, digest, unbundle
+from simeon.types import Array, NamedArrays
 
 _NOTHING: Mapping[str, bytes] = {}
 
@@ -36,28 +36,28 @@ class Council:
         self.transcript = transcript
 
     def say(
-        self, holder: Identity, step: str, public: Tensors, secrets: Mapping[str, bytes] = _NOTHING
-    ) -> Tensors:
+        self, holder: Identity, step: str, public: NamedArrays, secrets: Mapping[str, bytes] = _NOTHING
+    ) -> NamedArrays:
         keys, purpose = self._session.keys, (self.transcript, step, holder.name)
         boxes = np.array(
             [seal(secrets.get(name, b""), keys[name].sealing, *purpose) for name in self.sharing.names]
         )
         return holder.signed({**public, "boxes": boxes}, self.transcript, step)
 
-    def verified(self, name: str, step: str, said: Tensors) -> bytes:
+    def verified(self, name: str, step: str, said: NamedArrays) -> bytes:
         shapes = speech(step, len(self.sharing.names), self._sites)
         return self._session.keys[name].verified(said, shapes, self.transcript, step)
 
-    def record(self, step: str, said: Mapping[str, Tensors]) -> None:
+    def record(self, step: str, said: Mapping[str, NamedArrays]) -> None:
         self.transcript = digest(
             self.transcript, *(self.verified(name, step, own) for name, own in said.items())
         )
 
     def hear(
-        self, holder: Identity, step: str, tensors: Tensors
-    ) -> tuple[dict[str, Tensors], dict[str, bytes]]:
+        self, holder: Identity, step: str, tensors: NamedArrays
+    ) -> tuple[dict[str, NamedArrays], dict[str, bytes]]:
         """What a quorum of holders said at that step, and what they sealed for this one."""
-        said: dict[str, Tensors] = dict(unbundle(unnest("holders", tensors), self.sharing.names))
+        said: dict[str, NamedArrays] = dict(unbundle(unnest("holders", tensors), self.sharing.names))
         if len(said) < self.sharing.quorum or holder.name not in said:
             raise RefusalError(f"it needs to hear from {self.sharing.quorum} holders, itself among them")
         before, box = self.transcript, self.sharing.points[holder.name] - 1
@@ -67,7 +67,7 @@ class Council:
         }
 
 
-def unanimous(said: Mapping[str, Tensors]) -> Array:
+def unanimous(said: Mapping[str, NamedArrays]) -> Array:
     """For each site: did every holder accept it, with the same digest?"""
     digests = np.array([own["digests"] for own in said.values()])
     agreed: Array = digests[0].any(1) & (digests == digests[0]).all((0, 2))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from simeon.kernels.simd import helper, kernel
+from simeon.arrays.kernels.simd import helper, kernel
 from simeon.privacy.identity import Stream
 from simeon.types import Array
 

@@ -6,35 +6,35 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from simeon.aggregation.rules.base import Weighted
+from simeon.arrays.kernels.threads import quiet_blas
 from simeon.errors import ModelError, RefusalError
-from simeon.kernels.threads import quiet_blas
 from simeon.limits import MAX_VALUES
 from simeon.privacy.committee import bounds, field
 from simeon.privacy.committee.council import Council, unanimous, words
 from simeon.privacy.committee.field import Directions
 from simeon.privacy.committee.verdict import UNIT, Verdict
 from simeon.privacy.identity import Identity, Stream, derive
-from simeon.privacy.messages import Tensors, in_order, kept, octets, recalled, unbundle
-from simeon.privacy.parties import Message, Store
 from simeon.privacy.protocol import Session, asked_count, forget, keep_view
-from simeon.rules.base import Weighted
 from simeon.storage import nest, unnest
-from simeon.types import Array
+from simeon.transport.messages import Message, Store
+from simeon.transport.payloads import bytes_to_array, in_order, json_to_array, stored_json, unbundle
+from simeon.types import Array, NamedArrays
 
 STEPS = "begin", "uploads", "proofs", "multiply", "bounds", "weigh", "sign", "release"
 _SUM_WIDTH = 8192  # columns at a time
 
 
 def holder_party(session: Session, identity: Identity) -> Callable[[Store, Message], list[Message]]:
-    def step(store: Store, message: Message) -> Tensors:
-        answer: Tensors = getattr(_Step(session, identity, store), message.kind)(message)
+    def step(store: Store, message: Message) -> NamedArrays:
+        answer: NamedArrays = getattr(_Step(session, identity, store), message.kind)(message)
         return answer
 
     party = in_order(dict.fromkeys(STEPS, step))
 
     def resuming(store: Store, message: Message) -> list[Message]:
         """A coordinator that lost a released sum gets the same bytes again, and no other."""
-        if message.kind == STEPS[0] and recalled(store, "released") == session.terms(message)[1].hex():
+        if message.kind == STEPS[0] and stored_json(store, "released") == session.terms(message)[1].hex():
             return [message.reply(message.kind, {}, unnest("release", store))]
         return party(store, message)
 
@@ -82,14 +82,14 @@ class _Step:
         )
 
     def _say(
-        self, step: str, public: Tensors | None = None, sealed: bytes | Mapping[str, bytes] = b""
-    ) -> Tensors:
+        self, step: str, public: NamedArrays | None = None, sealed: bytes | Mapping[str, bytes] = b""
+    ) -> NamedArrays:
         self._now.transcript = self._council.transcript
-        self._store["round/now"] = octets(self._now.model_dump_json().encode())
+        self._store["round/now"] = bytes_to_array(self._now.model_dump_json().encode())
         each = dict.fromkeys(self._sharing.names, sealed) if isinstance(sealed, bytes) else sealed
         return self._council.say(self._identity, step, public or {}, each)
 
-    def _hear(self, step: str, message: Message) -> tuple[dict[str, Tensors], dict[str, bytes]]:
+    def _hear(self, step: str, message: Message) -> tuple[dict[str, NamedArrays], dict[str, bytes]]:
         return self._council.hear(self._identity, step, message.tensors)
 
     def _leave_out(self, reasons: Mapping[str, str]) -> list[str]:
@@ -103,7 +103,7 @@ class _Step:
         now.sites = sites
         return sites
 
-    def _accept(self, message: Message, kind: str, length: int, detail: object) -> Tensors:
+    def _accept(self, message: Message, kind: str, length: int, detail: object) -> NamedArrays:
         """Check and keep what each site dealt.
 
         The coin is tossed only now, when that can no longer change.
@@ -121,10 +121,10 @@ class _Step:
                 except ModelError as error:
                     now.faults[site] = str(error)
                     continue
-                digests[place] = octets(content)
+                digests[place] = bytes_to_array(content)
                 store[f"round/{kind}/{place}"] = dealt[site]["vector"]
                 store[f"round/{kind} seeds/{place}"] = seeds
-        return {"digests": digests, "coin": octets(secrets.token_bytes(32))}
+        return {"digests": digests, "coin": bytes_to_array(secrets.token_bytes(32))}
 
     def _agree(self, step: str, message: Message) -> dict[str, bytes]:
         said, sealed = self._hear(step, message)
@@ -148,7 +148,7 @@ class _Step:
             {name: words(own, count) for name, own in sealed.items()}, 2 * self._sharing.degree
         )
 
-    def begin(self, message: Message) -> Tensors:
+    def begin(self, message: Message) -> NamedArrays:
         """Show the others this holder's state, in case one has missed a round."""
         cohort, context = self._session.terms(message)
         self._session.begin(self._store, message)
@@ -158,14 +158,14 @@ class _Step:
             "begin", {"state": np.array([state.head["serial"], state.head["clip"]], float)}, state.dump()
         )
 
-    def uploads(self, message: Message) -> Tensors:
+    def uploads(self, message: Message) -> NamedArrays:
         _, states = self._hear("begin", message)
         state = max(map(Verdict.load, states.values()), key=lambda state: state.head["serial"])
-        self._store["state"] = octets(state.dump())
+        self._store["state"] = bytes_to_array(state.dump())
         self._now.dimension = dimension = asked_count(message, "dimension", MAX_VALUES)
         return self._say("uploads", self._accept(message, "update", dimension, state.head["clip"]))
 
-    def proofs(self, message: Message) -> Tensors:
+    def proofs(self, message: Message) -> NamedArrays:
         """Also deal fresh shares of zero, so that an opened product shows nothing but its value."""
         self._agree("uploads", message)
         self._now.directions, n = self._council.transcript, len(self._now.sites)
@@ -175,7 +175,7 @@ class _Step:
             "proofs", votes, {name: own.tobytes() for name, own in self._sharing.zeros(count).items()}
         )
 
-    def multiply(self, message: Message) -> Tensors:
+    def multiply(self, message: Message) -> NamedArrays:
         """The one pass for the Gram matrix and the projections.
 
         At first only the checks and the norms are opened.
@@ -197,7 +197,7 @@ class _Step:
         self._store["round/gram"] = np.triu(gram)
         return self._say("multiply", sealed=np.append(checks, gram.diagonal()).tobytes())
 
-    def bounds(self, message: Message) -> Tensors:
+    def bounds(self, message: Message) -> NamedArrays:
         before = self._now.sites
         checks, squares = self._open("multiply", message, 2 * len(before)).reshape(2, -1)
         faults = {
@@ -211,7 +211,7 @@ class _Step:
         gram = self._store["round/gram"][np.ix_(kept_rows, kept_rows)]
         return self._say("bounds", sealed=gram[np.triu_indices(len(gram))].tobytes())
 
-    def weigh(self, message: Message) -> Tensors:
+    def weigh(self, message: Message) -> NamedArrays:
         """Open the Gram matrix, run the rule, and propose its verdict."""
         now, state = self._now, self._state
         upper, gram = np.triu_indices(n := len(now.sites)), np.zeros((n, n))
@@ -228,30 +228,32 @@ class _Step:
         now.note = spread.note
         return self._say("weigh", sealed=verdict.dump())
 
-    def sign(self, message: Message) -> Tensors:
+    def sign(self, message: Message) -> NamedArrays:
         """Adopt the first holder's bytes, if they agree with this one's own verdict."""
         _, verdicts = self._hear("weigh", message)
         leading = next(iter(verdicts.values()))
         if not Verdict.load(verdicts[self._identity.name]).agrees(Verdict.load(leading)):
             raise RefusalError("the leading holder's weights are not the rule's")
-        self._store["round/verdict"] = octets(leading)
+        self._store["round/verdict"] = bytes_to_array(leading)
         # The transcript that this signs by now fixes the run, the round, the sites and the verdict.
         return self._say("sign")
 
-    def release(self, message: Message) -> Tensors:
+    def release(self, message: Message) -> NamedArrays:
         """With a quorum's signatures on that verdict: this holder's share of the weighted sum."""
         self._hear("sign", message)
         now, store = self._now, self._store
         verdict = Verdict.load(store["round/verdict"].tobytes())
         outcome = {"scale": now.scale * UNIT, "checked": now.checked, "faults": now.faults}
         release = self._identity.signed(
-            {"sum": self._sum(verdict.weights), "outcome": kept(outcome)},
+            {"sum": self._sum(verdict.weights), "outcome": json_to_array(outcome)},
             now.context,
             "release",
         )
         weights = dict(zip(now.sites, now.weights, strict=True))
         keep_view(store, message.round, weights, now.reasons, now.faults, now.note)
-        store.update(nest("release", release), state=store["round/verdict"], released=kept(now.context.hex()))
+        store.update(
+            nest("release", release), state=store["round/verdict"], released=json_to_array(now.context.hex())
+        )
         forget(store)
         return release
 

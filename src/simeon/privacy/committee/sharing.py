@@ -15,10 +15,10 @@ from simeon.errors import ModelError
 from simeon.privacy.committee import field
 from simeon.privacy.committee.field import BLOCK, PRIME
 from simeon.privacy.identity import SEAL_BYTES, Identity, Stream, seal, unseal
-from simeon.privacy.messages import Shapes, Tensors, digest, table
 from simeon.privacy.protocol import Session
 from simeon.privacy.shamir import lagrange
-from simeon.types import Array
+from simeon.transport.payloads import Shapes, digest, rows_to_array
+from simeon.types import Array, NamedArrays
 
 _WIDE = 16 * BLOCK  # columns expanded at a time, where no product limits it
 
@@ -49,7 +49,7 @@ class Sharing:
             "boxes": (np.uint8, len(self.names), box),
         }
 
-    def deal(self, vector: Array, dealer: Identity, *context: object) -> Tensors:
+    def deal(self, vector: Array, dealer: Identity, *context: object) -> NamedArrays:
         """`vector` holds field elements, and is overwritten."""
         seeds, scratch = [secrets.token_bytes(32) for _ in self._sets], np.empty(_WIDE, "<u8")
         streams = list(map(Stream, seeds))
@@ -64,11 +64,12 @@ class Sharing:
             for name in self.names
         ]
         return dealer.signed(
-            {"vector": vector, "hashes": table(map(digest, seeds), 32), "boxes": np.array(boxes)}, *context
+            {"vector": vector, "hashes": rows_to_array(map(digest, seeds), 32), "boxes": np.array(boxes)},
+            *context,
         )
 
     def accept(
-        self, dealt: Tensors, length: int, dealer: str, holder: Identity, *context: object
+        self, dealt: NamedArrays, length: int, dealer: str, holder: Identity, *context: object
     ) -> tuple[bytes, Array]:
         """The digest of what was dealt, and this holder's seeds.
 
@@ -77,7 +78,7 @@ class Sharing:
         content = self._keys[dealer].verified(dealt, self.shapes(length), *context)
         if dealt["vector"].max() >= PRIME:
             raise ModelError("its upload is not made of field elements")
-        seeds = table(
+        seeds = rows_to_array(
             [unseal(dealt["boxes"][self.points[holder.name] - 1], holder.sealing, *context, dealer)], 32
         )
         signed = [dealt["hashes"][i].tobytes() for i in self._known(holder.name)]

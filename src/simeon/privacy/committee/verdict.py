@@ -8,15 +8,15 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from simeon.aggregation.rules.base import Cohort, Weighted
+from simeon.aggregation.rules.gram import Gram
+from simeon.aggregation.rules.memory import Memory
+from simeon.aggregation.rules.names import describe
 from simeon.errors import FileError, ModelError, RefusalError
-from simeon.privacy.messages import kept, recalled
 from simeon.privacy.protocol import Session
 from simeon.privacy.spreading import Spread, spread, still_spread
-from simeon.rules.base import Cohort, Weighted
-from simeon.rules.gram import Gram
-from simeon.rules.memory import Memory
-from simeon.rules.names import describe
 from simeon.storage import Format, nest, unnest
+from simeon.transport.payloads import json_to_array, stored_json
 from simeon.types import Array
 
 VERDICT = Format("committee state", 1)
@@ -45,7 +45,7 @@ class Verdict:
     def dump(self) -> bytes:
         memory, head = self.memory, VERDICT.stamp(self.head | {"ids": list(self.memory.ids)})
         arrays = (
-            {"head": kept(head), "weights": self.weights}
+            {"head": json_to_array(head), "weights": self.weights}
             | nest("by_client", memory.by_client)
             | nest("overall", memory.overall)
         )
@@ -55,7 +55,7 @@ class Verdict:
     def load(cls, content: bytes) -> "Verdict":
         try:
             arrays = load(content)
-            head = VERDICT.upgrade(recalled(arrays, "head"), "a holder's state")
+            head = VERDICT.upgrade(stored_json(arrays, "head"), "a holder's state")
             own = {key: value for key, value in head.items() if key not in ("ids", "format", "version")}
             memory = Memory(tuple(head["ids"]), unnest("by_client", arrays), unnest("overall", arrays))
             return cls(own, arrays["weights"], memory)

@@ -13,10 +13,10 @@ from pydantic import PositiveFloat, PositiveInt, TypeAdapter
 from simeon.errors import FileError, RefusalError
 from simeon.limits import MAX_SETTINGS_BYTES
 from simeon.privacy.dp.accounting import Event, epsilon
-from simeon.privacy.messages import kept, recalled
-from simeon.privacy.parties import Store
 from simeon.privacy.settings import Budget
 from simeon.storage import Format, PathLike, locked, read_bytes, write_text
+from simeon.transport.messages import Store
+from simeon.transport.payloads import json_to_array, stored_json
 
 LEDGER = Format("privacy ledger", 1)
 _EVENTS = TypeAdapter(
@@ -85,7 +85,7 @@ def read_events(place: Path | Store, level: str) -> list[Event]:
                 return []
             table = LEDGER.upgrade(json.loads(read_bytes(place, MAX_SETTINGS_BYTES)), place)
         elif "ledger" in place:
-            table = LEDGER.upgrade(recalled(place, "ledger"), "the store")
+            table = LEDGER.upgrade(stored_json(place, "ledger"), "the store")
         else:
             return []
         found = table["level"]
@@ -105,7 +105,7 @@ def write_events(place: Path | Store, level: str, events: Iterable[Event]) -> No
     if isinstance(place, Path):
         write_text(place, json.dumps(table))
     else:
-        place["ledger"] = kept(table)
+        place["ledger"] = json_to_array(table)
 
 
 def tally(events: Iterable[Event]) -> Counter[Event]:

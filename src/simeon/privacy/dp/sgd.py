@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from simeon.aggregation.rules.base import check_count
 from simeon.errors import SettingError
 from simeon.privacy.dp.accounting import Event, calibrate
 from simeon.privacy.dp.clipping import Clipper
 from simeon.privacy.dp.ledger import Ledger
 from simeon.privacy.dp.randomness import secret_random
 from simeon.privacy.settings import Noise
-from simeon.rules.base import check_count
 
 _IGNORED = -100  # the label that torch's cross-entropy skips
 

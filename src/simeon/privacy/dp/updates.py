@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from simeon.models.layout import Layout
-from simeon.models.screening import screen
+from simeon.arrays.layout import Layout
+from simeon.arrays.screening import screen
 from simeon.privacy.dp.accounting import Event, calibrate
 from simeon.privacy.dp.randomness import secret_random
-from simeon.privacy.parties import Store
-from simeon.privacy.protocol import Session, Weights
+from simeon.privacy.protocol import Session
 from simeon.privacy.rounding import length_of
 from simeon.privacy.settings import Noise
-from simeon.types import Array, Model
+from simeon.transport.messages import Store
+from simeon.types import Array, Model, NamedArrays
 
 
 def release(noise: Noise, rounds: int) -> Event:
@@ -42,7 +42,7 @@ def bounded(update: Array, noise: Noise, rounds: int) -> Array:
     return clipped.astype(update.dtype)
 
 
-def central(session: Session, models: Mapping[Any, Model], base: Weights, store: Store) -> Array:
+def central(session: Session, models: Mapping[Any, Model], base: NamedArrays, store: Store) -> Array:
     """The noised mean of clipped updates, or one such step from the last release for centred clipping.
 
     The denominator is fixed, and a reply that is missing or unusable adds nothing.

@@ -10,46 +10,44 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from pydantic import TypeAdapter, ValidationError
 
-from simeon.aggregator import Aggregator, Result
+from simeon.aggregation.aggregator import Aggregator, Result
+from simeon.arrays.layout import Layout
+from simeon.arrays.screening import Unusable
 from simeon.errors import ModelError, RefusalError
 from simeon.limits import MAX_HEADER_BYTES, MAX_VALUES
-from simeon.models.layout import Layout
-from simeon.models.screening import Unusable
 from simeon.privacy.enclave.aggregation import aggregate_hidden
 from simeon.privacy.enclave.payload import Payload
 from simeon.privacy.enclave.platform import Platform
 from simeon.privacy.enclave.snp import REPORT_BYTES, AttestationError, Evidence, Policy, Tcb, verify
 from simeon.privacy.identity import SIGNATURE, Identity, seal, unseal
-from simeon.privacy.messages import (
-    Post,
-    Shapes,
-    Tensors,
-    bundle,
-    digest,
-    expect,
-    in_order,
-    kept,
-    octets,
-    recalled,
-    unbundle,
-)
-from simeon.privacy.parties import Message, Party, Store
 from simeon.privacy.protocol import (
     TRAIN,
-    Protocol,
+    AggregationProtocol,
     Train,
-    Weights,
     agreed_model,
     asked_count,
-    concluded,
     forget,
     proposal,
+    result_of_update,
     trained_for_a_sum,
     with_model,
 )
 from simeon.privacy.rounding import usable
 from simeon.privacy.settings import ENCLAVE
-from simeon.types import Array
+from simeon.transport.channel import Channel
+from simeon.transport.messages import Message, Party, Store
+from simeon.transport.payloads import (
+    Shapes,
+    bundle,
+    bytes_to_array,
+    digest,
+    expect,
+    in_order,
+    json_to_array,
+    stored_json,
+    unbundle,
+)
+from simeon.types import Array, NamedArrays
 
 __all__ = ["AttestationError", "Enclave", "Evidence", "Platform", "Policy", "Tcb", "verify"]
 _CERTIFICATE = (np.uint8, range(1 << 14))
@@ -67,7 +65,7 @@ def _report_data(key: Array, nonces: Array, context: bytes) -> bytes:
     return hashlib.sha512(b"simeon enclave" + key.tobytes() + digest({"nonces": nonces}) + context).digest()
 
 
-class Enclave(Protocol):
+class Enclave(AggregationProtocol):
     site_steps = ("nonce", TRAIN)
     helper_steps = ("attest", "aggregate")
 
@@ -75,15 +73,15 @@ class Enclave(Protocol):
         session, platform = self.session, self.session.platform or Platform()
         assert identity is not None
 
-        def nonce(store: Store, message: Message) -> Tensors:
+        def nonce(store: Store, message: Message) -> NamedArrays:
             cohort, context = session.terms(message)
             session.begin(store, message)
-            store["round/terms"] = kept([cohort, context.hex()])
-            store["round/nonce"] = octets(secrets.token_bytes(32))
+            store["round/terms"] = json_to_array([cohort, context.hex()])
+            store["round/nonce"] = bytes_to_array(secrets.token_bytes(32))
             return {"nonce": store["round/nonce"]}
 
-        def upload(store: Store, message: Message) -> Tensors | None:
-            (cohort, text), (trained, sent) = recalled(store, "round/terms"), agreed_model(store, message)
+        def upload(store: Store, message: Message) -> NamedArrays | None:
+            (cohort, text), (trained, sent) = stored_json(store, "round/terms"), agreed_model(store, message)
             expect(sent, {**_EVIDENCE, "nonces": (np.uint8, len(cohort), 32)})
             if (sent["nonces"][cohort.index(identity.name)] != store["round/nonce"]).any():
                 raise AttestationError("the evidence is not fresh: it lacks this site's nonce")
@@ -105,19 +103,19 @@ class Enclave(Protocol):
         # The one thing that no store holds: a host that restores an old disk must not get a second release.
         keys: dict[str, X25519PrivateKey] = {}
 
-        def attest(store: Store, message: Message) -> Tensors:
+        def attest(store: Store, message: Message) -> NamedArrays:
             cohort, context = session.terms(message)
             nonces = expect(message.tensors, {"nonces": (np.uint8, len(cohort), 32)})["nonces"]
             session.begin(store, message)
             keys.clear()
             keys[context.hex()] = X25519PrivateKey.generate()
-            store["round/terms"] = kept([cohort, context.hex()])
-            public = octets(keys[context.hex()].public_key().public_bytes_raw())
+            store["round/terms"] = json_to_array([cohort, context.hex()])
+            public = bytes_to_array(keys[context.hex()].public_key().public_bytes_raw())
             evidence = platform.attest(_report_data(public, nonces, context))
-            return {name: octets(part) for name, part in asdict(evidence).items()} | {"key": public}
+            return {name: bytes_to_array(part) for name, part in asdict(evidence).items()} | {"key": public}
 
-        def aggregate(store: Store, message: Message) -> Tensors:
-            cohort, text = recalled(store, "round/terms")
+        def aggregate(store: Store, message: Message) -> NamedArrays:
+            cohort, text = stored_json(store, "round/terms")
             if (key := keys.pop(text, None)) is None:
                 raise RefusalError("the enclave no longer has this round's key")
             largest = max((array.size for array in message.tensors.values()), default=0)
@@ -133,18 +131,18 @@ class Enclave(Protocol):
                     updates[site] = Unusable(str(error))
             result = aggregate_hidden(session, store, updates, len(cohort), message.round)
             forget(store)
-            return {"update": result.value, "faults": kept(result.rejected)}
+            return {"update": result.value, "faults": json_to_array(result.rejected)}
 
         return in_order({"attest": attest, "aggregate": aggregate})
 
     def collect(
-        self, post: Post, cohort: Sequence[str], model: Weights, aggregator: Aggregator, store: Store
+        self, post: Channel, cohort: Sequence[str], model: NamedArrays, aggregator: Aggregator, store: Store
     ) -> Result:
         privacy, terms, dimension = self.session.privacy, proposal(cohort, model), Layout.of(model).dimension
 
         def ask(
-            kind: str, parties: Any, least: int, shapes: Shapes, fields: Any, tensors: Tensors
-        ) -> dict[str, Tensors]:
+            kind: str, parties: Any, least: int, shapes: Shapes, fields: Any, tensors: NamedArrays
+        ) -> dict[str, NamedArrays]:
             replies = post.ask(
                 kind, dict.fromkeys(parties, (fields, tensors)), lambda reply: expect(reply.tensors, shapes)
             )
@@ -164,4 +162,4 @@ class Enclave(Protocol):
             faults = _FAULTS.validate_json(release["faults"].tobytes())
         except ValidationError:
             raise post.abandoned("the enclave's release is malformed") from None
-        return concluded(model, release["update"], faults | post.rejected, store)
+        return result_of_update(model, release["update"], faults | post.rejected, store)

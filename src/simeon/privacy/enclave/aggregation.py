@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from simeon.aggregator import Aggregator, Result
+from simeon.aggregation.aggregator import Aggregator, Result
+from simeon.aggregation.rules.base import Cohort, Plan, Rule, Weighted
+from simeon.aggregation.rules.memory import Memory
+from simeon.aggregation.rules.names import describe
 from simeon.errors import QuorumError, RefusalError
 from simeon.limits import MAX_MAGNITUDE
-from simeon.privacy.messages import kept, recalled
-from simeon.privacy.parties import Store
 from simeon.privacy.protocol import Session, joined, keep_view
 from simeon.privacy.rounding import length_of
 from simeon.privacy.spreading import Spread, ranking_factors, shortening_note, spread
-from simeon.rules.base import Cohort, Plan, Rule, Weighted
-from simeon.rules.memory import Memory
-from simeon.rules.names import describe
 from simeon.storage import nest, unnest
+from simeon.transport.messages import Store
+from simeon.transport.payloads import json_to_array, stored_json
 
 
 class _NothingToReleaseError(Exception):
@@ -74,7 +74,7 @@ def aggregate_hidden(
 ) -> Result:
     """Run the rule with its memory from `store`, and keep there what the enclave alone saw."""
     rule = session.rule
-    header = recalled(store, "aggregator")
+    header = stored_json(store, "aggregator")
     if header and header["rule"] == describe(rule):
         aggregator = Aggregator.restore(header, unnest("memory", store), rule)
     else:
@@ -95,7 +95,7 @@ def aggregate_hidden(
         raise RefusalError(f"an aggregate needs {spreading.least_sites} sites, and has fewer") from None
     aggregator.rule = rule
     header, arrays = aggregator.snapshot()
-    store.update(nest("memory", arrays), aggregator=kept(header))
+    store.update(nest("memory", arrays), aggregator=json_to_array(header))
     assert spreading.outcome is not None
     shares = spreading.outcome.weights
     weights = None if shares is None else dict(zip(result.weights or {}, shares.tolist(), strict=True))

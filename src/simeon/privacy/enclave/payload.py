@@ -4,8 +4,8 @@ import numpy as np
 
 from simeon.privacy.compression import Compressor
 from simeon.privacy.identity import SEAL_BYTES
-from simeon.privacy.messages import Shapes
 from simeon.privacy.settings import WHOLE
+from simeon.transport.payloads import Shapes
 from simeon.types import Array
 
 

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from simeon.aggregator import Aggregator, Result
+from simeon.aggregation.aggregator import Aggregator, Result
 from simeon.privacy.identity import Identity
 from simeon.privacy.masked.coordinator import Unmasking
 from simeon.privacy.masked.site import MaskedSite
-from simeon.privacy.messages import Post
-from simeon.privacy.parties import Party, Store
-from simeon.privacy.protocol import TRAIN, Protocol, Train, Weights, concluded
+from simeon.privacy.protocol import TRAIN, AggregationProtocol, Train, result_of_update
 from simeon.privacy.summation import Summation, first_clip
+from simeon.transport.channel import Channel
+from simeon.transport.messages import Party, Store
+from simeon.types import NamedArrays
 
 
-class Masked(Protocol):
+class Masked(AggregationProtocol):
     site_steps = ("keys", "shares", TRAIN, "confirm", "unmask")
 
     def estimate(self, dimension: int) -> list[str]:
@@ -29,9 +30,9 @@ class Masked(Protocol):
         return MaskedSite(self.session, identity, train).party
 
     def collect(
-        self, post: Post, cohort: Sequence[str], model: Weights, aggregator: Aggregator, store: Store
+        self, post: Channel, cohort: Sequence[str], model: NamedArrays, aggregator: Aggregator, store: Store
     ) -> Result:
         clip = float(store.get("clip", first_clip(self.session)))
         update, clip, note = Unmasking(self.session, post, list(cohort), model, clip).run()
         store["clip"] = np.array(clip)
-        return concluded(model, update, post.rejected, store, note)
+        return result_of_update(model, update, post.rejected, store, note)

@@ -6,26 +6,29 @@ from typing import Any
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from simeon.arrays.layout import Layout
 from simeon.errors import ModelError
-from simeon.models.layout import Layout
 from simeon.privacy import shamir
 from simeon.privacy.compression import packed_size, unpack
 from simeon.privacy.identity import SIGNATURE
 from simeon.privacy.masked import masks
 from simeon.privacy.masked.graph import Graph
 from simeon.privacy.masked.masks import ADVERT, BOX_BYTES, BOX_KEY, MASK_KEY, SEED_HASH, commitment
-from simeon.privacy.messages import Post, Tensors, digest, expect
-from simeon.privacy.protocol import TRAIN, Session, Weights, proposal, with_model
+from simeon.privacy.protocol import TRAIN, Session, proposal, with_model
 from simeon.privacy.summation import TAIL, Summation
-from simeon.types import Array
+from simeon.transport.channel import Channel
+from simeon.transport.payloads import digest, expect
+from simeon.types import Array, NamedArrays
 
-Replies = dict[int, Tensors]
+Replies = dict[int, NamedArrays]
 
 
 class Unmasking:
     """One round. Sites are numbered by their place in the cohort."""
 
-    def __init__(self, session: Session, post: Post, cohort: list[str], model: Weights, clip: float) -> None:
+    def __init__(
+        self, session: Session, post: Channel, cohort: list[str], model: NamedArrays, clip: float
+    ) -> None:
         self._session, self._post, self._cohort, self._model = session, post, cohort, model
         self._terms = proposal(cohort, model) | {"clip": clip}
         self._context = session.context(post.round, self._terms, clip)
@@ -63,13 +66,13 @@ class Unmasking:
     def _ask(
         self,
         kind: str,
-        requests: Mapping[int, Tensors],
-        check: Callable[[int, Tensors], Any],
+        requests: Mapping[int, NamedArrays],
+        check: Callable[[int, NamedArrays], Any],
         fields: Any = None,
     ) -> Replies:
-        def read(reply: Any) -> Tensors:
+        def read(reply: Any) -> NamedArrays:
             check(self._place[reply.sender], reply.tensors)
-            tensors: Tensors = reply.tensors
+            tensors: NamedArrays = reply.tensors
             return tensors
 
         named = {self._cohort[site]: (fields or {}, tensors) for site, tensors in requests.items()}
@@ -81,12 +84,12 @@ class Unmasking:
             raise self._post.abandoned("too many neighbouring sites dropped out")
         return replies
 
-    def _verify(self, site: int, tensors: Tensors, shapes: Any, *context: object) -> None:
+    def _verify(self, site: int, tensors: NamedArrays, shapes: Any, *context: object) -> None:
         self._session.keys[self._cohort[site]].verified(tensors, shapes, self._context, *context)
 
-    def _passed_on(self, replies: Replies, row: Callable[[int, int], Tensors]) -> dict[int, Tensors]:
+    def _passed_on(self, replies: Replies, row: Callable[[int, int], NamedArrays]) -> dict[int, NamedArrays]:
         """For each site, the list of those left, and a `row` from each sender in its circle."""
-        flags, requests = np.isin(np.arange(len(self._cohort)), list(replies)), dict[int, Tensors]()
+        flags, requests = np.isin(np.arange(len(self._cohort)), list(replies)), dict[int, NamedArrays]()
         for site in replies:
             rows = [row(sender, site) for sender in self._graph.circle(site, replies)]
             requests[site] = {"sites": flags} | {name: np.array([r[name] for r in rows]) for name in rows[0]}
@@ -95,7 +98,7 @@ class Unmasking:
     def _advertise(self) -> Replies:
         probe = X25519PrivateKey.generate()
 
-        def check(site: int, tensors: Tensors) -> None:
+        def check(site: int, tensors: NamedArrays) -> None:
             self._verify(site, tensors, ADVERT, "keys")
             for key in (BOX_KEY, MASK_KEY):  # a degenerate key would stop its neighbours
                 masks.agreed(probe, tensors["advert"][key])
@@ -110,7 +113,7 @@ class Unmasking:
             site: {other: i for i, other in enumerate(self._graph.circle(site, adverts))} for site in adverts
         }
 
-        def check(site: int, tensors: Tensors) -> None:
+        def check(site: int, tensors: NamedArrays) -> None:
             count = len(self._rows[site])
             expect(tensors, {"boxes": (np.uint8, count, BOX_BYTES), "hashes": (np.uint8, count, 2, 32)})
 
@@ -122,7 +125,7 @@ class Unmasking:
         summation, sites = self._summation, digest(list(dealt))
         size = packed_size(summation.length, summation.bits)
 
-        def check(site: int, tensors: Tensors) -> None:
+        def check(site: int, tensors: NamedArrays) -> None:
             expect(tensors, {"update": (np.uint8, size), "tail": (np.uint32, TAIL), **SIGNATURE})
             self._verify(site, {"signature": tensors["signature"]}, {}, "masked", sites)
 
@@ -154,7 +157,7 @@ class Unmasking:
         shares: dict[int, dict[int, int]] = {site: {} for site in dealt}
         accused: dict[int, int] = {}
 
-        def check(site: int, tensors: Tensors) -> None:
+        def check(site: int, tensors: NamedArrays) -> None:
             circle = self._graph.circle(site, dealt)
             for dealer, share in zip(
                 circle, expect(tensors, {"shares": (np.uint8, len(circle), 32)})["shares"], strict=True

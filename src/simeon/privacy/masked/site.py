@@ -15,11 +15,20 @@ from simeon.privacy.identity import Identity
 from simeon.privacy.masked import masks
 from simeon.privacy.masked.graph import Graph
 from simeon.privacy.masked.masks import ADVERT, BOX_BYTES, BOX_KEY, as_bytes, commitment
-from simeon.privacy.messages import Shapes, Tensors, digest, expect, in_order, kept, octets, recalled, table
-from simeon.privacy.parties import Message, Store
 from simeon.privacy.protocol import TRAIN, Session, Train, agreed_model, forget, trained_for_a_sum
 from simeon.privacy.summation import TAIL, Summation, asked_clip
-from simeon.types import Array
+from simeon.transport.messages import Message, Store
+from simeon.transport.payloads import (
+    Shapes,
+    bytes_to_array,
+    digest,
+    expect,
+    in_order,
+    json_to_array,
+    rows_to_array,
+    stored_json,
+)
+from simeon.types import Array, NamedArrays
 
 
 def _nonce(sender: int) -> bytes:
@@ -32,7 +41,7 @@ class _Round:
 
     def __init__(self, session: Session, store: Store, name: str) -> None:
         self.session, self.store = session, store
-        self.cohort, self.clip, context = recalled(store, "round/terms")
+        self.cohort, self.clip, context = stored_json(store, "round/terms")
         self.context, self.place = bytes.fromhex(context), self.cohort.index(name)
         self.graph = Graph.of(session.privacy, len(self.cohort), self.context)
         self.box_secret, self.mask_secret, self.seed = (row.tobytes() for row in store["round/secrets"])
@@ -47,7 +56,7 @@ class _Round:
     def circle(self) -> list[int]:
         return self.graph.circle(self.place, set(self.sites))
 
-    def narrow(self, tensors: Tensors, rows: Shapes) -> None:
+    def narrow(self, tensors: NamedArrays, rows: Shapes) -> None:
         """Take the coordinator's new list of them.
 
         It comes with a row of each tensor for each in the circle.
@@ -89,7 +98,7 @@ class MaskedSite:
             }
         )
 
-    def _keys(self, store: Store, message: Message) -> Tensors:
+    def _keys(self, store: Store, message: Message) -> NamedArrays:
         """Make this round's secrets, and sign their public parts."""
         session, clip = self._session, asked_clip(message.fields)
         cohort, context = session.terms(message, clip)
@@ -98,13 +107,13 @@ class MaskedSite:
             raise RefusalError(f"the threshold is not the {own} that this site requires")
         session.begin(store, message)
         box, mask, seed = (as_bytes(secrets.randbelow(shamir.PRIME)) for _ in range(3))
-        store["round/terms"] = kept([cohort, clip, context.hex()])
+        store["round/terms"] = json_to_array([cohort, clip, context.hex()])
         store["round/sites"] = np.ones(len(cohort), bool)
-        store["round/secrets"] = table([box, mask, seed], 32)
-        advert = table([masks.public_key(box), masks.public_key(mask), commitment(seed)], 32)
+        store["round/secrets"] = rows_to_array([box, mask, seed], 32)
+        advert = rows_to_array([masks.public_key(box), masks.public_key(mask), commitment(seed)], 32)
         return self._identity.signed({"advert": advert}, context, "keys")
 
-    def _shares(self, store: Store, message: Message) -> Tensors:
+    def _shares(self, store: Store, message: Message) -> NamedArrays:
         """Share the mask key and the seed among the circle, in a box for each."""
         now, sent = _Round(self._session, store, self._identity.name), message.tensors
         now.narrow(sent, {**ADVERT, "signature": (np.uint8, 64)})
@@ -112,7 +121,7 @@ class MaskedSite:
         for site, advert, signature in zip(circle, sent["advert"], sent["signature"], strict=True):
             signed = {"advert": advert, "signature": signature}
             self._session.keys[now.cohort[site]].verified(signed, ADVERT, now.context, "keys")
-            keys[site] = octets(
+            keys[site] = bytes_to_array(
                 masks.agreed(own, advert[BOX_KEY], now.context, "box", sorted((now.place, site)))
             )
         now.keep("adverts", dict(zip(circle, sent["advert"], strict=True)))
@@ -126,17 +135,19 @@ class MaskedSite:
             AESGCM(keys[site].tobytes()).encrypt(_nonce(now.place), b"".join(pair), None)
             for site, pair in zip(circle, pairs, strict=True)
         ]
-        hashes = table((commitment(share) for pair in pairs for share in pair), 32).reshape(-1, 2, 32)
-        return {"boxes": table(boxes, BOX_BYTES), "hashes": hashes}
+        hashes = rows_to_array((commitment(share) for pair in pairs for share in pair), 32).reshape(-1, 2, 32)
+        return {"boxes": rows_to_array(boxes, BOX_BYTES), "hashes": hashes}
 
-    def _upload(self, store: Store, message: Message) -> Tensors | None:
+    def _upload(self, store: Store, message: Message) -> NamedArrays | None:
         """Train, and send the update under a mask of its own and one for each neighbour."""
         now, (trained, sent) = _Round(self._session, store, self._identity.name), agreed_model(store, message)
         now.narrow(sent, {"boxes": (np.uint8, BOX_BYTES), "hashes": (np.uint8, 2, 32)})
         circle, keys, held = now.circle, now.by_site("box keys"), {}
         for site, box, hashes in zip(circle, sent["boxes"], sent["hashes"], strict=True):
             try:
-                pair = table([AESGCM(keys[site].tobytes()).decrypt(_nonce(site), box.tobytes(), None)], 32)
+                pair = rows_to_array(
+                    [AESGCM(keys[site].tobytes()).decrypt(_nonce(site), box.tobytes(), None)], 32
+                )
             except InvalidTag:
                 pair = np.zeros((2, 32), np.uint8)
             sound = [commitment(share.tobytes()) for share in pair] == [row.tobytes() for row in hashes]
@@ -155,14 +166,14 @@ class MaskedSite:
         receipt = self._identity.signed({}, now.context, "masked", digest(now.sites))
         return {"update": pack(words[:-TAIL], summation.bits), "tail": words[-TAIL:], **receipt}
 
-    def _confirm(self, store: Store, message: Message) -> Tensors:
+    def _confirm(self, store: Store, message: Message) -> NamedArrays:
         """Sign the list of survivors, if each one nearby has sworn that it masked with the same sites."""
         now = _Round(self._session, store, self._identity.name)
         now.narrow(message.tensors, {"signature": (np.uint8, 64)})
         now.verify(now.circle, message.tensors["signature"], "masked", store["round/masked with"].tolist())
         return self._identity.signed({}, now.context, "survivors", digest(now.sites))
 
-    def _unmask(self, store: Store, message: Message) -> Tensors:
+    def _unmask(self, store: Store, message: Message) -> NamedArrays:
         """Once a quorum has signed that list: shares of survivors' seeds, and of the others' mask keys."""
         now = _Round(self._session, store, self._identity.name)
         quorum, survivors = now.graph.quorum, now.sites

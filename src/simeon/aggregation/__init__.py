@@ -1,0 +1,1 @@
+"""Combine clients' updates: the rules, the evidence that they ask for, and the Aggregator."""

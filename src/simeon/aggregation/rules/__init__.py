@@ -1,0 +1,1 @@
+"""The rules' maths. `simeon.rules` has the names for users."""

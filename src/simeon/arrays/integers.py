@@ -1,0 +1,40 @@
+"""Integer and boolean tensors, which are settled by a vote on their own values and not by the rule.
+
+A rule's weights come from the floats. Those say nothing of a client's integers: beside quantised
+weights, the only float may be a scale.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from simeon.arrays.buffers import weighted_median
+from simeon.arrays.entries import is_copy
+from simeon.types import Array
+
+_FAR = 4  # times the distance from the result within which most clients lie
+
+
+def vote(sent: Sequence[Array], base: Array | None, seniority: Array | None) -> tuple[Array, list[int]]:
+    """Each element's median, with one vote a client; and the clients that lie far from it.
+
+    The result is within the range of any majority's values. `seniority` is the clients' votes under a rule
+    that holds newcomers back. The base then moves only as far as a majority of those agrees too.
+    """
+    count = len(sent)
+    voters = [*sent, base] if base is not None and count % 2 == 0 else sent  # the base breaks a tie
+    distances = np.zeros(len(voters))
+    value = weighted_median(voters, np.ones(len(voters)), distances)
+    if not distances.any():
+        return value, []
+    if base is not None and seniority is not None and seniority.min() < seniority.max():
+        seniors = weighted_median(sent, seniority)
+        agreed = weighted_median([base, value, seniors], np.ones(3))
+        if not is_copy(agreed, value):
+            return agreed, []
+    if math.prod(value.shape) == 1 and (base is None or not is_copy(value, base)):
+        return value, []  # a counter, in which honest clients differ as much as their data does
+    distances = distances[:count]
+    typical = np.sort(distances)[count // 2]
+    return value, np.flatnonzero(distances > _FAR * typical).tolist()

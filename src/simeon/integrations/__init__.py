@@ -1,0 +1,1 @@
+"""Simeon inside other frameworks."""

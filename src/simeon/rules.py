@@ -1,0 +1,36 @@
+"""Aggregation rules: small, pure maths over a Gram matrix or order statistics."""
+
+from simeon.aggregation.rules.averages import Mean, Median, TrimmedMean
+from simeon.aggregation.rules.base import Cohort, Plan, Ranked, Rule, Weighted
+from simeon.aggregation.rules.caf import CAF
+from simeon.aggregation.rules.chain import ARC, NNM, Chain
+from simeon.aggregation.rules.default import Simeon
+from simeon.aggregation.rules.geometric import CenteredClipping, GeometricMedian
+from simeon.aggregation.rules.gram import Gram
+from simeon.aggregation.rules.krum import Bulyan, Krum, MultiKrum
+from simeon.aggregation.rules.memory import Memory
+from simeon.aggregation.rules.paper import SimeonPaper
+
+__all__ = [
+    "ARC",
+    "CAF",
+    "NNM",
+    "Bulyan",
+    "CenteredClipping",
+    "Chain",
+    "Cohort",
+    "GeometricMedian",
+    "Gram",
+    "Krum",
+    "Mean",
+    "Median",
+    "Memory",
+    "MultiKrum",
+    "Plan",
+    "Ranked",
+    "Rule",
+    "Simeon",
+    "SimeonPaper",
+    "TrimmedMean",
+    "Weighted",
+]

@@ -1,0 +1,1 @@
+"""Messages between parties, how they are delivered, and the state that a party keeps."""
