@@ -11,7 +11,7 @@ import pytest
 
 from simeon.attacks import Noise
 from simeon.experiment.files import read_experiment, shipped
-from simeon.federation import journal
+from simeon.federation import recorder
 from simeon.federation.record import Record
 from simeon.storage import occupied
 
@@ -104,14 +104,14 @@ def test_a_run_cut_between_record_and_checkpoint_resumes_to_the_same_bytes(comma
     Path("net.py").write_text(NETWORK)
     Path("small.toml").write_text(SMALL + "model.factory = 'net.py:network'")
     assert command("run", "small.toml", "-o", "whole").code == 0
-    save, calls = journal.CHECKPOINT.save, iter(range(1, 99))
+    save, calls = recorder.CHECKPOINT.save, iter(range(1, 99))
 
     def interrupt(*arguments):
         if next(calls) == cut:
             raise KeyboardInterrupt
         save(*arguments)
 
-    monkeypatch.setattr(journal.CHECKPOINT, "save", interrupt)
+    monkeypatch.setattr(recorder.CHECKPOINT, "save", interrupt)
     assert command("run", "small.toml", "-o", "broken").code != 0
     with Path("broken/simeon/record.jsonl").open("a") as file:
         file.write('{"number": ')
