@@ -23,7 +23,7 @@ from flwr.serverapp import strategy
 
 from simeon.deployment.app import App
 from simeon.deployment.home import KEY
-from simeon.deployment.link import linked
+from simeon.deployment.link import open_link
 from simeon.deployment.operator import up
 from simeon.deployment.processes import free_port, started
 from simeon.deployment.scaffold import initialise
@@ -123,7 +123,7 @@ def rounds():
         up(folder, lambda *_: ours.append(time.perf_counter()))
         app, plain = App(folder / "app"), []
         project = app.files["pyproject.toml"].replace(b"simeon.deployment.components:client", b"plain:client")
-        with linked(app, folder / "operator", "127.0.0.1") as link, ExitStack() as stack:
+        with open_link(app, folder / "operator", "127.0.0.1") as link, ExitStack() as stack:
             for home in (folder / "sites").iterdir():
                 place = "--host", "127.0.0.1", "--port", free_port()
                 key = "--auth-supernode-private-key", home / KEY

@@ -9,7 +9,7 @@ from flwr.app import Message, RecordDict
 from flwr.superlink.grid import HttpGrid
 from memory_grid import MemoryGrid
 
-from simeon.flower import grid
+from simeon.integrations.flower import grid
 from simeon.integrations.flower.transport import GridTransport
 from simeon.transport import messages as parties
 

@@ -29,7 +29,7 @@ from support import need
 from simeon.arrays.files import read_model
 from simeon.deployment import keys
 from simeon.deployment.app import App
-from simeon.deployment.link import linked
+from simeon.deployment.link import open_link
 from simeon.deployment.processes import free_port, keep_local, started
 from simeon.federation.record import Record
 from simeon.privacy.enclave import simulated
@@ -132,7 +132,7 @@ def test_a_site_reaches_only_the_fleet_and_only_with_an_enrolled_key(command, la
             keys.public_line(path)
         )
 
-    with linked(app, Path("fed/operator"), "127.0.0.1") as link:
+    with open_link(app, Path("fed/operator"), "127.0.0.1") as link:
         (own, enrolled), (other, unknown) = fleet(home / "key"), fleet(Path("stranger"))
         control = ControlHttpClient.from_server_address(address, False, authority, [])
         for call, request in (
@@ -149,7 +149,7 @@ def test_a_site_reaches_only_the_fleet_and_only_with_an_enrolled_key(command, la
             with pytest.raises(httpx.HTTPStatusError, match="403"):
                 call(request)
         assert own.ActivateNode(ActivateNodeRequest(public_key=enrolled, heartbeat_interval=30)).node_id
-        assert not link.control.ListRuns(ListRunsRequest()).run_dict
+        assert not link.control.client.ListRuns(ListRunsRequest()).run_dict
         for path in (
             "/v1/fleet/../control/list-runs",
             "/v1/fleet/%2e%2e/control/list-runs",
@@ -241,7 +241,7 @@ def test_a_site_never_runs_the_code_that_it_is_sent(command, launch):
         ),
         "other.py": f"open({str(Path('ran').absolute())!r}, 'w')".encode(),
     }
-    with linked(app, Path("fed/operator"), "127.0.0.1") as link, link.run(files) as grid:
+    with open_link(app, Path("fed/operator"), "127.0.0.1") as link, link.run(files) as grid:
         (node,) = until(lambda: time.sleep(0.3) or list(grid.get_node_ids()))
         (reply,) = grid.send_and_receive([Message(RecordDict(), node, "train")], timeout=60)
     assert "not the one that this site pinned" in reply.error.reason

@@ -1,30 +1,24 @@
 """The coordinator's side of Flower: a SuperLink on loopback, behind a proxy that only sites' calls pass."""
 
-import hashlib
 import ipaddress
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from flwr.cli.build import build_fab_from_files
-from flwr.proto.control_pb2 import RegisterNodeRequest, StartRunRequest
-from flwr.proto.fab_pb2 import Fab
 from flwr.serverapp import Grid
-from flwr.supercore.constant import TaskType
-from flwr.supercore.control import ControlHttpClient
 
 from simeon.deployment import keys
 from simeon.deployment.app import AUTHORITY, App
 from simeon.deployment.processes import LOOPBACK, Child, started
-from simeon.deployment.runtime import Runtime
+from simeon.deployment.runtime import Control, Runtime
 from simeon.errors import SettingError
 from simeon.storage import write_text
 
 # The path is rebuilt from one word, so that no spelling of it can reach the Control API behind.
-_PROXY = """# Written anew at each start.
+_PROXY_CONFIG = """# Written anew at each start.
 daemon off;
 pid nginx.pid;
 events {{ worker_connections 8192; }}
@@ -55,42 +49,32 @@ http {{
 
 @dataclass(frozen=True)
 class Link:
-    control: ControlHttpClient
+    """A running SuperLink, the proxy in front of it, and the connections to its two APIs."""
+
+    control: Control
     runtime: Runtime
     superlink: Child
     proxy: Child
 
-    def submit(self, files: dict[str, bytes]) -> None:
-        bundle = build_fab_from_files(files)[0]
-        self.control.StartRun(
-            StartRunRequest(fab=Fab(hash_str=hashlib.sha256(bundle).hexdigest(), content=bundle))
-        )
-
     @contextmanager
     def run(self, files: dict[str, bytes]) -> Iterator[Grid]:
-        """Start a run of the app with these files, and be its ServerApp."""
-        self.submit(files)
-        with self.runtime.grid(
-            self.superlink.wait_until(lambda: self.runtime.acquire(TaskType.SERVER_APP))
-        ) as grid:
+        """Start a run of the app with these files, act as its ServerApp, and yield its grid."""
+        self.control.start_run(files)
+        token = self.superlink.wait_until(self.runtime.acquire_server_task)
+        with self.runtime.grid(token) as grid:
             yield grid
 
 
-def _listening(address: str) -> bool:
-    with suppress(OSError), socket.create_connection((LOOPBACK, int(address.rpartition(":")[2])), 1):
-        return True
-    return False
-
-
 @contextmanager
-def linked(app: App, folder: Path, listen: str) -> Iterator[Link]:
-    """The SuperLink keeps nothing on disk. The roster alone says who may connect."""
-    try:
-        host = ipaddress.ip_address(listen)
-    except ValueError:
-        raise SettingError(f"listen must be an IP address, not {listen!r}") from None
-    authority, port = app.files[AUTHORITY], app.members.address.rpartition(":")[2]
-    secured = (
+def open_link(app: App, folder: Path, listen: str) -> Iterator[Link]:
+    """Run a SuperLink and its proxy for the length of the block. The proxy listens on `listen`.
+
+    `folder` has the server's certificate and key, and gets the logs. The SuperLink keeps nothing on disk,
+    so the roster alone says who may connect. Raises `SettingError` if `listen` is not an IP address.
+    """
+    public_address = _public_address(listen, app.members.address)
+    authority = app.files[AUTHORITY]
+    security = (
         "--enable-supernode-auth",
         "--ssl-ca-certfile", app.folder / AUTHORITY,
         "--ssl-certfile", folder / "server.crt",
@@ -99,18 +83,45 @@ def linked(app: App, folder: Path, listen: str) -> Iterator[Link]:
     with ExitStack() as stack:
         runtime = stack.enter_context(closing(Runtime(folder, authority)))
         superlink = stack.enter_context(
-            started(folder / "logs/superlink.log", "flower-superlink", *secured, *runtime.arguments)
+            started(folder / "logs/superlink.log", "flower-superlink", *security, *runtime.arguments)
         )
-        superlink.wait_until(lambda: _listening(runtime.address))
-        control = stack.enter_context(
-            closing(ControlHttpClient.from_server_address(runtime.address, False, authority, []))
-        )
-        for key in filter(None, (member.key for member in app.members.parties.values())):
-            control.RegisterNode(RegisterNodeRequest(public_key=keys.as_registered(key)))
-        public = f"{host}:{port}" if host.version == 4 else f"[{host}]:{port}"
-        write_text(folder / "nginx.conf", _PROXY.format(link=runtime.address, listen=public))
-        (pid := folder / "nginx.pid").unlink(missing_ok=True)
-        place = "-p", f"{folder.absolute()}{os.sep}", "-c", "nginx.conf", "-e", "stderr"
-        proxy = stack.enter_context(started(folder / "logs/nginx.log", "nginx", *place))
-        proxy.wait_until(pid.exists)  # it writes that once it has the port
+        superlink.wait_until(lambda: _is_listening(runtime.address))
+        control = stack.enter_context(closing(Control(runtime.address, authority)))
+        for party in app.members.parties.values():
+            if party.key:
+                control.register_node(keys.as_registered(party.key))
+        proxy = stack.enter_context(_run_proxy(folder, runtime.address, public_address))
         yield Link(control, runtime, superlink, proxy)
+
+
+@contextmanager
+def _run_proxy(folder: Path, superlink_address: str, public_address: str) -> Iterator[Child]:
+    write_text(folder / "nginx.conf", _PROXY_CONFIG.format(link=superlink_address, listen=public_address))
+    pid_file = folder / "nginx.pid"
+    pid_file.unlink(missing_ok=True)
+    arguments = ["-p", f"{folder.absolute()}{os.sep}", "-c", "nginx.conf", "-e", "stderr"]
+    with started(folder / "logs/nginx.log", "nginx", *arguments) as proxy:
+        proxy.wait_until(pid_file.exists)  # nginx writes it once it has the port
+        yield proxy
+
+
+def _public_address(listen: str, roster_address: str) -> str:
+    """Return the IP address `listen` with the port that the sites were told to connect to."""
+    try:
+        host = ipaddress.ip_address(listen)
+    except ValueError:
+        raise SettingError(f"listen must be an IP address, not {listen!r}") from None
+    port = _port(roster_address)
+    return f"{host}:{port}" if host.version == 4 else f"[{host}]:{port}"
+
+
+def _is_listening(address: str) -> bool:
+    try:
+        with socket.create_connection((LOOPBACK, int(_port(address))), timeout=1):
+            return True
+    except OSError:
+        return False
+
+
+def _port(address: str) -> str:
+    return address.rpartition(":")[2]

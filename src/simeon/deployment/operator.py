@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from simeon.deployment.app import App
 from simeon.deployment.home import ensure_key, pin
-from simeon.deployment.link import Link, linked
+from simeon.deployment.link import Link, open_link
 from simeon.deployment.processes import LOOPBACK, SIMEON, keep_local, started
 from simeon.deployment.remote import Operator, RemoteRun
 from simeon.errors import FileError, SimeonError
@@ -70,7 +70,7 @@ class Federation:
             while True:
                 try:
                     with (
-                        linked(self.app, self._own, listen or self.settings.listen) as link,
+                        open_link(self.app, self._own, listen or self.settings.listen) as link,
                         link.run(self.app.files) as grid,
                     ):
                         return self.coordinate(grid, advance, lambda: watch(link))

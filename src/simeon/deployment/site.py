@@ -9,7 +9,6 @@ from pathlib import Path
 from flwr.app import Error
 from flwr.app import Message as Envelope
 from flwr.common.constant import ErrorCode
-from flwr.supercore.constant import TaskType
 
 from simeon.deployment.app import AUTHORITY
 from simeon.deployment.home import KEY, pinned
@@ -68,7 +67,7 @@ class Site:
                 ):
                     try:
                         while node.alive:
-                            if token := runtime.acquire(TaskType.CLIENT_APP):
+                            if token := runtime.acquire_client_task():
                                 runtime.reply(token, self.respond)
                                 pause = 0.5
                             time.sleep(0.2)
