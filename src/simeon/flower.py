@@ -1,4 +1,4 @@
-"""Simeon on Flower: a strategy for your own app, and the carrier of a whole federation."""
+"""Robust strategies for your own Flower app, which take the place of `FedAvg`."""
 
 from simeon.extras import require
 

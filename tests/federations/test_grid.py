@@ -35,7 +35,7 @@ class SuperLink(HttpGrid):
 
 def collect(pull, nodes, timeout):
     """By node, whether its reply is sound."""
-    link = grid.guarded(SuperLink(pull))
+    link = grid.make_fault_tolerant(SuperLink(pull))
     sent = [Message(RecordDict(), node, "train") for node in range(1, nodes + 1)]
     return {
         reply.metadata.src_node_id: reply.has_content()
@@ -52,7 +52,7 @@ def test_replies_just_before_the_deadline_are_collected_and_silence_is_not_await
     start = time.monotonic()
     found = collect(lambda node, seconds: node if node > 1 and seconds > 0.69 else None, 200, 0.7)
     assert set(found) == set(range(2, 201))
-    assert time.monotonic() - start < grid.GRACE
+    assert time.monotonic() - start < grid.GRACE_SECONDS
 
 
 def test_a_look_that_spans_the_deadline_is_followed_by_another():
@@ -64,7 +64,7 @@ def test_a_look_that_spans_the_deadline_is_followed_by_another():
 
 
 def test_slow_pulls_are_awaited_for_as_long_as_they_keep_ending(monkeypatch):
-    monkeypatch.setattr(grid, "GRACE", 1.0)
+    monkeypatch.setattr(grid, "GRACE_SECONDS", 1.0)
     one_at_a_time = threading.Lock()
 
     def pull(node, _):
@@ -88,7 +88,7 @@ def test_a_last_look_that_fails_is_tried_again():
 
 
 def test_replies_cannot_crash_stall_or_impersonate(monkeypatch):
-    monkeypatch.setattr(grid, "GRACE", 0.5)
+    monkeypatch.setattr(grid, "GRACE_SECONDS", 0.5)
 
     def pull(node, _):
         if node == 2:

@@ -1,1 +1,1 @@
-"""The Flower strategies, and messages over a Flower grid. `simeon.flower` has the names for users."""
+"""The Flower strategies, and a transport over a Flower grid. Users import from `simeon.flower`."""

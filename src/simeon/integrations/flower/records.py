@@ -1,4 +1,4 @@
-"""Flower's records as arrays, and back."""
+"""Convert between Flower's `ArrayRecord` and NumPy arrays."""
 
 from collections.abc import Mapping
 
@@ -14,16 +14,23 @@ from simeon.types import Array
 
 
 def read_arrays(record: ArrayRecord) -> dict[str, Array]:
-    """Read-only views of the bytes. Flower does not check the declared shapes, so they are ignored."""
+    """Return read-only views of the record's bytes.
+
+    Flower does not check the shapes that a record declares, so they are ignored. Raises `ModelError` if
+    there are too many tensors, or one is not in NumPy's format.
+    """
     if len(record) > MAX_TENSORS:
         raise ModelError(f"it has {len(record):,} tensors; the limit is {MAX_TENSORS:,}")
     arrays = {}
-    for name, sent in record.items():
-        array = read_npy(name, sent.data)
+    for name, serialized in record.items():
+        array = read_npy(name, serialized.data)
         # The format has no name for bfloat16, and calls it two opaque bytes.
-        arrays[name] = array.view(bfloat16()) if sent.dtype == "bfloat16" and array.dtype == "V2" else array
+        if serialized.dtype == "bfloat16" and array.dtype == "V2":
+            array = array.view(bfloat16())
+        arrays[name] = array
     return arrays
 
 
 def write_arrays(arrays: Mapping[str, Array]) -> ArrayRecord:
+    """Return a record that holds a serialised copy of each array."""
     return ArrayRecord({name: FlowerArray(np.asarray(array)) for name, array in arrays.items()})

@@ -1,65 +1,93 @@
-"""Carry any protocol's messages over a Flower grid, and answer them at a node."""
+"""Deliver any protocol's messages over a Flower grid, and answer them at a node."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from flwr.app import Array, Error
-from flwr.app import Message as Envelope
+from flwr.app import Message as FlowerMessage
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from simeon.errors import ModelError
-from simeon.integrations.flower.grid import GRACE, failure, guarded
+from simeon.integrations.flower.grid import GRACE_SECONDS, describe_error, make_fault_tolerant
 from simeon.integrations.flower.wire import MESSAGE_TYPE, fingerprint_of, pack, unpack
 from simeon.transport.messages import Message, failed, respond
 
 
 class GridTransport:
-    """`nodes` gives the node of each party that is online, whatever its role."""
+    """The transport of a deployment, in which each party is a Flower node."""
 
     def __init__(
         self, grid: Grid, nodes: Callable[[], Mapping[str, int]], fingerprint: str, deadline: float
     ) -> None:
-        self._grid, self._nodes = guarded(grid), nodes
-        self._fingerprint, self._deadline = fingerprint, deadline
+        """Send over `grid`, and give each party `deadline` seconds to answer.
+
+        `nodes` returns the node id of each party that is online, whatever its role. `fingerprint`
+        identifies the coordinator's app, which a party compares with the one that it pinned.
+        """
+        self._grid = make_fault_tolerant(grid)
+        self._nodes = nodes
+        self._fingerprint = fingerprint
+        self._deadline = deadline
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        """A party that gives no answer is reported by a `failed` message in its name."""
-        nodes, packed = self._nodes(), dict[int, Array]()
-        post: dict[str, list[Message]] = {}
+        """Send the messages and return the answers. A party with none gets a `failed` message in its name."""
+        node_ids = self._nodes()
+        by_party: dict[str, list[Message]] = {}
         for message in messages:
-            post.setdefault(message.recipient, []).append(message)
-        # They expire, so that a straggler does not go on to work on rounds that are over.
-        # A reply expires with its message, which must therefore outlive the last look for it.
-        lifetime = self._deadline + GRACE
-        envelopes = {
-            name: Envelope(pack(own, self._fingerprint, packed), nodes[name], MESSAGE_TYPE, ttl=lifetime)
-            for name, own in post.items()
-            if name in nodes
-        }
-        replies = (
-            self._grid.send_and_receive(list(envelopes.values()), timeout=self._deadline) if envelopes else []
-        )
-        by_node = {reply.metadata.src_node_id: reply for reply in replies}
+            by_party.setdefault(message.recipient, []).append(message)
+        replies = self._send_and_receive(by_party, node_ids)
+
         answers = []
-        for name, (first, *_) in post.items():
+        for party, sent in by_party.items():
             try:
-                if name not in nodes:
+                if party not in node_ids:
                     raise ModelError("it was offline")
-                if (reply := by_node.get(nodes[name])) is None:
-                    raise ModelError("it missed the deadline")
-                if reply.has_error():
-                    raise ModelError(failure(reply))
-                answers += [replace(message, sender=name) for message in unpack(reply.content)]
+                answers += _read_reply(party, replies.get(node_ids[party]))
             except ModelError as error:
-                answers.append(failed(first, str(error)))
+                answers.append(failed(sent[0], str(error)))
         return answers
 
+    def _send_and_receive(
+        self, by_party: Mapping[str, Sequence[Message]], node_ids: Mapping[str, int]
+    ) -> dict[int, FlowerMessage]:
+        """Send one Flower message to each party that is online, and return the replies by node id."""
+        # Messages expire, so that a straggler does not go on to work on rounds that are over.
+        # A reply expires with its message, which must therefore outlive the last pull for it.
+        lifetime = self._deadline + GRACE_SECONDS
+        tensor_cache: dict[int, Array] = {}
+        envelopes = []
+        for party, messages in by_party.items():
+            if party in node_ids:
+                content = pack(messages, self._fingerprint, tensor_cache)
+                envelopes.append(FlowerMessage(content, node_ids[party], MESSAGE_TYPE, ttl=lifetime))
+        if not envelopes:
+            return {}
+        replies = self._grid.send_and_receive(envelopes, timeout=self._deadline)
+        return {reply.metadata.src_node_id: reply for reply in replies}
 
-def answer(envelope: Envelope, fingerprint: str, step: Callable[[Message], Sequence[Message]]) -> Envelope:
-    """A node's reply. Only a refusal's words leave the node: other errors may quote its data."""
+
+def _read_reply(party: str, reply: FlowerMessage | None) -> list[Message]:
+    """Return the messages in a party's reply, under its true name. Raises `ModelError` if it is unusable."""
+    if reply is None:
+        raise ModelError("it missed the deadline")
+    if reply.has_error():
+        raise ModelError(describe_error(reply))
+    return [replace(message, sender=party) for message in unpack(reply.content)]
+
+
+def answer(
+    envelope: FlowerMessage, fingerprint: str, step: Callable[[Message], Sequence[Message]]
+) -> FlowerMessage:
+    """Pass each message in `envelope` to a party's `step`, and return the node's reply.
+
+    The reply is an error unless the coordinator runs the app with this `fingerprint`. Only a refusal's words
+    leave the node, because other errors may quote its data.
+    """
     if not envelope.has_content() or fingerprint_of(envelope.content) != fingerprint:
         reason = "the coordinator's app or roster is not the one that this site pinned"
-        return Envelope(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=envelope)
-    answers = [answer for message in unpack(envelope.content) for answer in respond(step, message)]
-    return Envelope(pack(answers, fingerprint), reply_to=envelope)
+        return FlowerMessage(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=envelope)
+    answers: list[Message] = []
+    for message in unpack(envelope.content):
+        answers += respond(step, message)
+    return FlowerMessage(pack(answers, fingerprint), reply_to=envelope)
