@@ -6,16 +6,19 @@ from typing import Any
 from simeon import rules
 from simeon.aggregation.aggregator import Aggregator, Result, aggregate
 from simeon.errors import FileError, ModelError, QuorumError, SettingError, SimeonError
+from simeon.federation.task import Context, Task
 
 __version__ = "0.2.0"
 __all__ = [
     "Aggregator",
+    "Context",
     "FileError",
     "ModelError",
     "QuorumError",
     "Result",
     "SettingError",
     "SimeonError",
+    "Task",
     "aggregate",
     "rules",
 ]

@@ -28,6 +28,14 @@ class RepeatError(RefusalError):
     """The party has begun that round before, as happens when a coordinator resumes."""
 
 
+class BudgetError(RefusalError):
+    """A site's privacy budget cannot bear another release."""
+
+
+class TaskError(SimeonError):
+    """A task returned something that it may not."""
+
+
 class RoundError(SimeonError):
     """A real federation's round that too few parties could take part in."""
 

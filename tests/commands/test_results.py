@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from simeon.federation.record import Record
-from simeon.lab.factories import load_factory
 from simeon.report.outcomes import read_rows
+from simeon.tasks.loading import load_factory
 
 SMALL = "rounds = 2\nclients.count = 4\ntraining.steps = 5\n"
 FACTORIES = "data = { name = 'factory', path = 'mine.py:data' }\nmodel.factory = 'mine.py:network'\n"

@@ -6,11 +6,11 @@ import torch
 
 import simeon
 from simeon.experiment.files import shipped
+from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
 from simeon.experiment.sweep import read_sweep
 from simeon.lab.data import load_dataset
 from simeon.lab.partitions import Shards
-from simeon.lab.roster import Roster
 from simeon.lab.simulation import Simulation
 from simeon.lab.training import Job
 from simeon.lab.triggers import prepare_trigger, redness

@@ -12,9 +12,9 @@ from support import assert_same_model
 import simeon
 from simeon.attacks import AnyAttack, RedCars
 from simeon.experiment.files import merged
+from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Data, Experiment
 from simeon.lab.partitions import partition
-from simeon.lab.roster import Roster
 from simeon.lab.simulation import Simulation
 from simeon.privacy import Privacy
 from simeon.privacy.clear import Clear

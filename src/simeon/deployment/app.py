@@ -12,8 +12,8 @@ from simeon.attacks import Scaled
 from simeon.deployment import keys
 from simeon.errors import FileError, SettingError, unknown
 from simeon.experiment.files import anchored, merged, parse_table
+from simeon.experiment.roster import Roster
 from simeon.experiment.schema import OWN_DATA, Experiment
-from simeon.lab.roster import Roster
 from simeon.lab.runs import ENCODING
 from simeon.limits import MAX_APP_BYTES
 from simeon.privacy.protocol import Session

@@ -23,9 +23,9 @@ from simeon.deployment.home import SiteConfig
 from simeon.deployment.marks import Marks
 from simeon.errors import FileError
 from simeon.experiment.identity import LEDGERS_FOLDER
+from simeon.experiment.roster import Roster
 from simeon.lab.data import Dataset
 from simeon.lab.partitions import Shards
-from simeon.lab.roster import Roster
 from simeon.privacy.dp.accounting import Event
 from simeon.privacy.dp.ledger import Ledger, read_events, tally, write_events
 from simeon.privacy.settings import Budget

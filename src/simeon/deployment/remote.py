@@ -12,12 +12,12 @@ from simeon.arrays.tensors import to_torch
 from simeon.deployment import keys
 from simeon.deployment.app import App
 from simeon.errors import RoundError, SimeonError
+from simeon.experiment.roster import Roster
 from simeon.federation.metrics import scalars
 from simeon.federation.record import Round
 from simeon.integrations.flower.transport import GridTransport
 from simeon.lab.data import blank_dataset
 from simeon.lab.networks import Runner, build_network, load_weights, weights_of
-from simeon.lab.roster import Roster
 from simeon.lab.run import Run, Tuned
 from simeon.privacy.modes import protocol_of
 from simeon.privacy.protocol import TRAIN

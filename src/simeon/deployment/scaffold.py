@@ -18,11 +18,11 @@ from simeon.deployment.remote import PUBLIC_TEST, PUBLIC_TEST_FILE
 from simeon.errors import FileError, SettingError
 from simeon.experiment.files import merged, parse_overrides, read_experiment, read_table
 from simeon.experiment.identity import table_files
+from simeon.experiment.roster import Roster
 from simeon.experiment.schema import OWN_DATA, Experiment
 from simeon.federation.record import subfolder
 from simeon.lab.data import load_dataset
 from simeon.lab.encoding import encode
-from simeon.lab.roster import Roster
 from simeon.lab.runs import ENCODING
 from simeon.lab.simulation import Simulation
 from simeon.lab.sources import SOURCES

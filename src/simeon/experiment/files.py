@@ -8,6 +8,7 @@ from typing import Any
 
 from simeon.errors import FileError, SettingError
 from simeon.experiment.schema import PARTITION_KEYS, PATH_KEYS, Experiment
+from simeon.experiment.sites import anchored_sources
 from simeon.limits import MAX_EXTENDS, MAX_SETTINGS_BYTES
 from simeon.storage import read_bytes
 from simeon.validation import validate
@@ -83,6 +84,12 @@ def anchored(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for section, key in PATH_KEYS:
         if isinstance(result.get(section), dict) and isinstance(value := result[section].get(key), str):
             result[section] = {**result[section], key: str(folder.absolute() / Path(value).expanduser())}
+    for key in ("task", "start"):
+        if isinstance(result.get(key), str):
+            result[key] = str(folder.absolute() / Path(result[key]).expanduser())
+    for key in ("sites", "test"):
+        if key in result:
+            result[key] = anchored_sources(result[key], folder)
     return result
 
 

@@ -19,7 +19,11 @@ from simeon.aggregation.rules.base import Rule
 from simeon.aggregation.rules.names import resolve, title
 from simeon.attacks import AnyAttack
 from simeon.errors import SettingError
+from simeon.experiment.sites import sites_table
+from simeon.federation.client import ClientConfig
+from simeon.federation.goal import Goal
 from simeon.federation.optimizers import ServerOptimizer
+from simeon.federation.task import Task
 from simeon.limits import MAX_CLIENTS, MAX_POPULATION, MAX_ROUNDS
 from simeon.privacy import soundness
 from simeon.privacy.protocol import Session
@@ -144,6 +148,7 @@ class Clients(Settings):
     noisier: Count = 0
     noise_factor: PositiveFloat = 3.0
     declare_sizes: bool = False
+    banned: list[str] = []
 
 
 class Schedule(Settings):
@@ -154,18 +159,41 @@ class Schedule(Settings):
     rest_every: PositiveInt | None = None
     rename_every: PositiveInt | None = None
 
+    def strike_in(self, round: int) -> bool:
+        """Return whether the attackers attack in that round."""
+        resting = self.rest_every is not None and round % self.rest_every == 0
+        stopped = self.stop is not None and round >= self.stop
+        return round >= self.start and not resting and not stopped
+
 
 class Attackers(Schedule):
     count: Count = 0
+    sites: list[str] = []
     sybils: Count = 0
     join: PositiveInt = 1
     absent: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_the_named(cls, table: Any) -> Any:
+        if isinstance(table, dict) and isinstance(table.get("sites"), list) and table["sites"]:
+            return table | {"count": len(set(map(str, table["sites"])))}
+        return table
 
 
 class Experiment(Settings):
     seed: NonNegativeInt = 0
     rounds: int = Field(40, gt=0, le=MAX_ROUNDS)
     evaluate_every: PositiveInt = 1
+    patience: PositiveInt | None = None
+    maximize: str | None = None
+    minimize: str | None = None
+    timeout: PositiveFloat | None = None
+    task: str | None = None
+    options: dict[str, Any] = {}
+    sites: Annotated[dict[str, str], BeforeValidator(sites_table)] = {}
+    test: str | None = None
+    start: str | None = None
     rules: Rules = [RuleChoice(name="simeon")]
     data: Data = Data()
     model: Network = Network()
@@ -202,6 +230,23 @@ class Experiment(Settings):
         declared = sizes if self.clients.declare_sizes else {}
         return Session(self.privacy, rule.build(self.f), self.cohort, self.rounds, sizes=declared)
 
+    def goal(self, task: Task) -> Goal | None:
+        """Return the main metric that the experiment names, or else the task, if either does."""
+        return Goal.declared(self.maximize, self.minimize) or Goal.declared(task.maximize, task.minimize)
+
+    def client_config(self, index: int) -> ClientConfig:
+        """Return the settings of the site with that place in the roster."""
+        clients = self.clients
+        noise = clients.noise * (clients.noise_factor if index < clients.noisier else 1)
+        return ClientConfig(
+            self.privacy,
+            self.rounds,
+            self.seed,
+            dropout=clients.dropout,
+            momentum=clients.momentum,
+            noise=noise,
+        )
+
     def for_sites(self, sites: int) -> "Experiment":
         """For data that says which site each example is from: one client a site."""
         founders = sites - self.clients.late - self.attackers.sybils
@@ -214,8 +259,35 @@ class Experiment(Settings):
         fitted = self.model_copy(update={"clients": self.clients.model_copy(update={"count": founders})})
         return fitted._checked()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _count_the_sites(cls, table: Any) -> Any:
+        """Let `sites` stand in for `clients.count`, so that the rules are checked against the true number."""
+        if not isinstance(table, dict) or not table.get("sites"):
+            return table
+        sites = sites_table(table["sites"])
+        clients = table.get("clients", {})
+        attackers = table.get("attackers", {})
+        if not all(isinstance(part, dict) for part in (sites, clients, attackers)):
+            return table
+        latecomers = [clients.get("late", 0), attackers.get("sybils", 0)]
+        if not all(isinstance(count, int) for count in latecomers):
+            return table
+        return table | {"sites": sites, "clients": {"count": len(sites) - sum(latecomers)} | clients}
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        Goal.declared(self.maximize, self.minimize)
+        if self.task is None:
+            for key in sorted({"sites", "options", "test"} & self.model_fields_set):
+                if getattr(self, key):
+                    raise SettingError(f'{key} does nothing without task = "file.py:name"')
+        else:
+            for key, default in (("data", Data()), ("model", Network()), ("training", Training())):
+                if getattr(self, key) != default:
+                    raise SettingError(
+                        f"[{key}] is for the built-in classifiers, and does nothing with a task"
+                    )
         return self._checked()
 
     def _checked(self) -> Self:

@@ -1,1 +1,1 @@
-"""The round loop, and what it keeps: the record and the checkpoint."""
+"""The task-neutral core: Task, Client, Coordinator, the round driver, the record and the checkpoint."""

@@ -1,4 +1,4 @@
-"""The one round loop."""
+"""The coordinator: it holds the global model, and moves it by each round's aggregate."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +17,7 @@ from simeon.transport.channel import Channel
 from simeon.transport.messages import Transport
 from simeon.types import Array
 
+_SAMPLING_STREAM = 0xC0407  # keeps these draws apart from others under the same seed
 _NO_CHANGE = (
     "the model did not move: the steps are too small, or the sites' training failed or diverged. "
     "A site that hides its update then sends zeros, and logs the cause"
@@ -24,7 +25,7 @@ _NO_CHANGE = (
 
 
 def record_aggregation(number: int, aggregate: Callable[[], Result]) -> tuple[Result | None, Round]:
-    """A round's result and its line of the record. Below quorum there is no result, and the model stays."""
+    """Call `aggregate`, and return its result and the round's entry. Below quorum there is no result."""
 
     def named(by_client: Mapping[Any, Any]) -> dict[str, Any]:
         return {str(client): value for client, value in by_client.items()}
@@ -33,7 +34,7 @@ def record_aggregation(number: int, aggregate: Callable[[], Result]) -> tuple[Re
         result = aggregate()
     except QuorumError as error:
         return None, Round(number, rejected=named(error.rejected), skipped=str(error))
-    weights = result.weights and named(result.weights)
+    weights = None if result.weights is None else named(result.weights)
     return result, Round(
         number,
         weights,
@@ -46,13 +47,21 @@ def record_aggregation(number: int, aggregate: Callable[[], Result]) -> tuple[Re
 
 
 def _has_moved(model: Mapping[str, Array], following: Mapping[str, Array]) -> bool:
-    """Whether any weight differs. A counter or a mask is no weight."""
+    """Return whether any weight differs. A counter or a mask is no weight."""
     return any(not np.array_equal(following[name], old) and is_trainable(old) for name, old in model.items())
 
 
 @dataclass
 class Coordinator:
-    """Holds the global model. Its random choices depend on the seed and the round alone."""
+    """The one coordinator, under any host and in any mode. Its draws follow from the seed and the round.
+
+    Attributes:
+        aggregator: The rule's memory in the clear. In hidden modes the helpers have that, but its bans hold.
+        per_round: How many sites are sampled each round, if not all.
+        banned: More sites to leave out, which are not saved with the run.
+        moments: The server optimiser's state.
+        store: What the protocol keeps from round to round.
+    """
 
     model: dict[str, Array]
     aggregator: Aggregator
@@ -62,21 +71,34 @@ class Coordinator:
     seed: int = 0
     frozen: frozenset[str] = frozenset()
     """The tensors that stay as they are, whatever noise or rounding the aggregate has in them."""
+    banned: frozenset[str] = frozenset()
     round: int = 0
     moments: dict[str, Array] = field(default_factory=dict)
     store: dict[str, Array] = field(default_factory=dict)
-    """The protocol's."""
 
     def cohort(self, sites: list[str], number: int) -> list[str]:
+        """Return the sites that are sampled for that round."""
         if self.per_round is None or self.per_round >= len(sites):
             return sites
-        random = np.random.default_rng([self.seed, 0xC0407, number])
+        banned = self._all_banned()
+        allowed = [site for site in sites if site not in banned]
+        if len(allowed) >= self.per_round:
+            sites = allowed
+        random = np.random.default_rng([self.seed, _SAMPLING_STREAM, number])
         return [sites[i] for i in sorted(random.choice(len(sites), self.per_round, replace=False))]
 
-    def run_round(self, carrier: Transport, sites: list[str]) -> Round:
-        post, cohort = Channel(carrier, number := self.round + 1), self.cohort(sites, number)
+    def _all_banned(self) -> frozenset[str]:
+        return self.banned | self.aggregator.banned
+
+    def run_round(self, transport: Transport, sites: list[str]) -> Round:
+        """Play the next round with some of these sites, and return its entry for the record."""
+        number = self.round + 1
+        cohort = self.cohort(sites, number)
+        banned = self._all_banned()
+        # They stay in the cohort, on whose size the parties have agreed, and count as having dropped out.
+        channel = Channel(transport, number, [site for site in cohort if site in banned])
         result, entry = record_aggregation(
-            number, lambda: self.protocol.collect(post, cohort, self.model, self.aggregator, self.store)
+            number, lambda: self.protocol.collect(channel, cohort, self.model, self.aggregator, self.store)
         )
         if result is not None and not self._step(result.value):
             entry = replace(entry, skipped=_NO_CHANGE)
@@ -94,15 +116,19 @@ class Coordinator:
         return True
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Return the whole state, as JSON data and arrays."""
         header, memory = self.aggregator.snapshot()
         arrays = nest("model", self.model) | nest("aggregator", memory) | nest("server", self.moments)
         arrays |= nest("protocol", self.store)
         return {"round": self.round, "aggregator": header}, arrays
 
     def restore(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-        self.round, stored = header["round"], unnest("model", arrays)
+        """Take back what `snapshot` returned."""
+        stored = unnest("model", arrays)
+        self.round = header["round"]
         self.model = {name: stored[name] for name in self.model}
-        self.moments, self.store = unnest("server", arrays), unnest("protocol", arrays)
+        self.moments = unnest("server", arrays)
+        self.store = unnest("protocol", arrays)
         self.aggregator = Aggregator.restore(
             header["aggregator"], unnest("aggregator", arrays), self.aggregator.rule
         )

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from simeon.arrays.layout import Layout
 from simeon.errors import FileError, SettingError
 from simeon.federation.coordinator import Coordinator
 from simeon.federation.record import Record, Round
@@ -18,13 +21,17 @@ RECORD_FILE = "record.jsonl"
 
 
 class RoundRecorder:
-    """A round counts once its checkpoint is in place. The record is written first, and on
-    resuming is cut back to the checkpoint, so the two always agree. The latest `keep`
-    checkpoints also stay in a history."""
+    """A run's folder: its record, its checkpoint, and a history of the latest `keep` checkpoints.
+
+    A round counts once its checkpoint is in place. The record is written first, and on resuming is cut
+    back to the checkpoint, so the two always agree.
+    """
 
     def __init__(self, folder: Path, header: dict[str, Any], keep: int = 0) -> None:
-        self._history, self._keep = folder / "history", keep
-        self._checkpoint, self._log = folder / "checkpoint.safetensors", folder / RECORD_FILE
+        self._history = folder / "history"
+        self._keep = keep
+        self._checkpoint = folder / "checkpoint.safetensors"
+        self._log = folder / RECORD_FILE
         self.record = Record(header)
 
     def resume(self, coordinator: Coordinator) -> dict[str, Array]:
@@ -36,6 +43,7 @@ class RoundRecorder:
         if self._checkpoint.exists():
             header, arrays = CHECKPOINT.load(self._checkpoint)
             try:
+                arrays = _without_frozen(arrays, coordinator.model)
                 coordinator.restore(header, arrays)
             except SettingError:
                 raise
@@ -49,7 +57,7 @@ class RoundRecorder:
         return extra
 
     def _read_until(self, last: int) -> Record:
-        """The record, cut back to that round. Every round is committed in turn, so a gap is damage."""
+        """Return the record, cut back to that round. Every round is committed in turn, so a gap is damage."""
         record = Record.read(self._log)
         rounds = record.rounds[:last]
         for number, entry in enumerate(rounds, 1):
@@ -60,7 +68,7 @@ class RoundRecorder:
         return Record(record.header, rounds)
 
     def commit(self, entry: Round, coordinator: Coordinator, extra: Mapping[str, Array]) -> None:
-        """`extra` is whatever else must stay in step with the coordinator, such as simulated sites."""
+        """Save a round. `extra` is what must stay in step with the coordinator, such as simulated sites."""
         self.record.append(self._log, entry)
         self._save(coordinator, extra)
 
@@ -70,26 +78,29 @@ class RoundRecorder:
         if self._keep:
             self._history.mkdir(exist_ok=True)
             copy_file(self._checkpoint, self._history / f"{coordinator.round}.safetensors")
-            for number, path in self._kept().items():
+            for number, path in self._history_files().items():
                 if number <= coordinator.round - self._keep:
                     path.unlink()
 
-    def _kept(self) -> dict[int, Path]:
+    def _history_files(self) -> dict[int, Path]:
         return {int(path.stem): path for path in self._history.glob("*.safetensors") if path.stem.isdecimal()}
 
     def roll_back(self, number: int) -> Path:
         """Make that round the last that counts. Returns a new folder, with all that came after it."""
-        latest, kept = CHECKPOINT.load(self._checkpoint)[0]["round"], self._kept()
+        latest = CHECKPOINT.load(self._checkpoint)[0]["round"]
+        kept = self._history_files()
         if number not in kept or number >= latest:
             earlier = ", ".join(str(n) for n in sorted(kept) if n < latest) or "none"
             raise SettingError(f"cannot roll back to round {number}; the earlier rounds kept are: {earlier}")
-        folder, record = self._log.parent, self._read_until(number)
+        folder = self._log.parent
+        record = self._read_until(number)
         aside = Path(tempfile.mkdtemp(prefix=f"after-round-{number}-", dir=folder))
         for path in (self._checkpoint, self._log):
             copy_file(path, aside / path.name)
         copy_file(kept[number], self._checkpoint)
         record.write(self._log)
-        for path in [*folder.glob("model.*"), *(path for n, path in kept.items() if n > number)]:
+        later = [path for kept_number, path in kept.items() if kept_number > number]
+        for path in [*folder.glob("model.*"), *folder.glob("best.*"), *later]:
             path.rename(aside / path.name)
         return aside
 
@@ -97,3 +108,21 @@ class RoundRecorder:
         """Add to the record's header."""
         self.record.header |= facts
         self.record.write(self._log)
+
+
+def _without_frozen(arrays: dict[str, Array], model: Mapping[str, Array]) -> dict[str, Array]:
+    """Cut the frozen tensors' values out of every vector that is as long as the stored model.
+
+    Version 0.1.0 federated frozen tensors too, so its momentum and its rule's memory have room for them.
+    """
+    stored = unnest("model", arrays)
+    if stored.keys() <= model.keys():
+        return arrays
+    layout = Layout.of(stored)
+    names = layout.names[: layout.floats]
+    federated = np.concatenate([np.full(stored[str(name)].size, name in model) for name in names])
+    return {
+        key: array[federated] if array.shape == federated.shape and array.dtype.kind == "f" else array
+        for key, array in arrays.items()
+        if not key.startswith("model/")
+    } | nest("model", stored)

@@ -11,7 +11,7 @@ from simeon.arrays.layout import Layout
 from simeon.arrays.tensors import Tensors
 from simeon.attacks import View
 from simeon.errors import ModelError, QuorumError
-from simeon.lab.roster import Roster
+from simeon.experiment.roster import Roster
 from simeon.limits import MAX_MAGNITUDE
 from simeon.transport.messages import Message
 from simeon.types import Array

@@ -11,12 +11,12 @@ from simeon.errors import SettingError
 from simeon.experiment.identity import identity
 from simeon.experiment.schema import OWN_DATA, PARTITION_KEYS, Data, Experiment
 from simeon.lab.encoding import encode, fit
-from simeon.lab.factories import seeded
 from simeon.lab.labels import check_classes
 from simeon.lab.sources import SOURCES
 from simeon.lab.sources.examples import Examples
 from simeon.lab.sources.tables import row_hashes
 from simeon.storage import checksum
+from simeon.tasks.loading import seeded
 from simeon.types import Array
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from simeon.attacks import Scaled
+from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Training
 from simeon.lab.data import Dataset
 from simeon.lab.networks import Runner, load_weights
 from simeon.lab.partitions import Shards
-from simeon.lab.roster import Roster
 from simeon.lab.training import Job, choose_trainer
 from simeon.lab.triggers import Trigger
 from simeon.types import Array

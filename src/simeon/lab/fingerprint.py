@@ -11,9 +11,9 @@ import torch
 from simeon.experiment.identity import forget_digests
 from simeon.experiment.schema import Experiment
 from simeon.lab.data import forget_dataset, load_dataset
-from simeon.lab.factories import is_users_file, seeded, unload_factories, watching_imports
 from simeon.lab.networks import build_network, weights_of
 from simeon.storage import checksum, digest_of
+from simeon.tasks.loading import is_users_file, seeded, unload_factories, watching_imports
 
 DATA = "the data's checksum"
 NETWORK = "the network's checksum"

@@ -12,7 +12,7 @@ from simeon.arrays.tensors import as_array, to_torch
 from simeon.errors import SettingError
 from simeon.experiment.schema import Network
 from simeon.lab.data import Dataset
-from simeon.lab.factories import load_factory
+from simeon.tasks.loading import load_factory
 from simeon.types import Array
 
 _TEST_VALUES = 1 << 19  # of input at a time, so that the activations stay in cache

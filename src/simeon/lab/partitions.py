@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from simeon.errors import SettingError
+from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Data
 from simeon.lab.data import Dataset
-from simeon.lab.roster import Roster
 from simeon.types import Array
 
 _DRAWS = 200  # of a Dirichlet partition, to find one that leaves nobody out

@@ -9,12 +9,12 @@ from torch import nn
 
 from simeon.aggregation.aggregator import Aggregator
 from simeon.arrays.layout import Layout
+from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.coordinator import Coordinator
 from simeon.federation.record import Record, Round
 from simeon.lab.adversary import Adversary
 from simeon.lab.frozen import frozen_tensors
-from simeon.lab.roster import Roster
 from simeon.privacy.protocol import AggregationProtocol
 from simeon.privacy.settings import WHOLE
 from simeon.privacy.soundness import statement

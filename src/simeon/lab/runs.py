@@ -7,14 +7,13 @@ from typing import Any
 
 from simeon.arrays.files import write_model
 from simeon.errors import RoundError, SettingError
-from simeon.experiment.identity import identity
+from simeon.experiment.identity import check_same_split, identity, split_of
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.record import Record, Round, subfolder
 from simeon.federation.recorder import RECORD_FILE, RoundRecorder
 from simeon.lab.fingerprint import CODE, DATA, NETWORK, fingerprint, forget_loaded
 from simeon.lab.run import Run
 from simeon.lab.simulation import Simulation
-from simeon.lab.sources.own import check_same_split, split_of
 from simeon.storage import Format, occupied, write_text
 
 MODEL_FILE = "model.safetensors"

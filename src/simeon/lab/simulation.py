@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.record import Round
 from simeon.lab.data import load_dataset
 from simeon.lab.population import Outcomes, Population, delivered
-from simeon.lab.roster import Roster
 from simeon.lab.run import Run, Tuned
 from simeon.privacy.modes import simulated_protocol
 from simeon.privacy.protocol import TRAIN, Contribution, joined

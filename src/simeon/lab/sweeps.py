@@ -24,7 +24,6 @@ from simeon.experiment.schema import PARTITION_KEYS, Experiment
 from simeon.experiment.sweep import Cell, key_of
 from simeon.extras import require
 from simeon.lab.data import device_of
-from simeon.lab.factories import watching_imports
 from simeon.lab.fingerprint import fingerprint, forget_loaded
 from simeon.lab.runs import has_trained, why_untrained
 from simeon.lab.simulation import Simulation
@@ -32,6 +31,7 @@ from simeon.report.outcomes import Outcome, Row, read_rows, save_outcome, save_r
 from simeon.report.pages import REPORT_FILE
 from simeon.report.sweep import CSV_FILE
 from simeon.storage import occupied
+from simeon.tasks.loading import watching_imports
 
 _MAX_NAMED = 10
 _alone = threading.Lock()

@@ -13,12 +13,11 @@ from torch.utils.data import Dataset, IterableDataset
 
 from simeon.errors import FileError, SettingError
 from simeon.experiment.schema import Data
-from simeon.lab.factories import load_factory
 from simeon.lab.sources.examples import Examples, hold_out
+from simeon.tasks.loading import load_factory
 from simeon.types import Array
 
 _SPLIT = "x_train", "y_train", "x_test", "y_test"
-_HELD_OUT = "held-out images"
 
 
 def _examples(parts: list[Array], source: str | None) -> Examples:
@@ -69,29 +68,6 @@ def images(data: Data) -> Examples:
     pixels, classes, names = _read_images(root)
     # Classes often number their files alike. Those with one name stay together, so that names alone decide.
     return Examples(pixels, classes, names < names[len(names) // 5])
-
-
-def split_of(data: Data) -> dict[str, str]:
-    """For a run's identity: how test images are chosen, if they may be held out of one folder.
-
-    A real coordinator has no path, and cannot tell whether its sites have test folders.
-    """
-    if data.path is None:
-        holds_out = data.name == "images"
-    else:
-        root = Path(data.path)
-        holds_out = data.name in ("images", "cifar10") and root.is_dir() and not (root / "train").is_dir()
-    return {_HELD_OUT: "by name"} if holds_out else {}
-
-
-def check_same_split(stored: dict[str, Any], identity: dict[str, Any], folder: Path) -> None:
-    """Refuse to go on from a run that held out other images."""
-    if _HELD_OUT in identity and _HELD_OUT not in stored:
-        raise SettingError(
-            f"{folder} holds a run of Simeon 0.1.0, which held out other images where there is no test "
-            "folder. Going on would test the model on images that it was trained on. Its model and "
-            "`simeon report` still work. To train anew, move that folder away, or give `run` another with -o"
-        )
 
 
 def npz(data: Data) -> Examples:

@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt, TypeAdapter
 
-from simeon.errors import FileError, RefusalError
+from simeon.errors import BudgetError, FileError
 from simeon.limits import MAX_SETTINGS_BYTES
 from simeon.privacy.dp.accounting import Event, epsilon
 from simeon.privacy.settings import Budget
@@ -38,7 +38,7 @@ class Ledger:
         return epsilon(_merged(self._all_events()), self.budget.delta)
 
     def check(self, event: Event, planned: int = 1) -> None:
-        """Raise a RefusalError if the budget cannot bear this release too.
+        """Raise a BudgetError if the budget cannot bear this release too.
 
         `planned` is how many such releases are expected in all. It only saves time.
         """
@@ -50,7 +50,7 @@ class Ledger:
             replace(e, count=max(e.count, most)) if replace(e, count=0) == alike else e for e in events
         )
         if all(epsilon(these, budget.delta) > budget.epsilon for these in (ahead, events)):
-            raise RefusalError(
+            raise BudgetError(
                 f"its privacy budget of ε = {budget.epsilon:g} at the level {budget.level!r} is spent"
             )
 

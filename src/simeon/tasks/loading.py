@@ -4,18 +4,17 @@ import importlib.util
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
 from simeon.errors import FileError, SettingError
-from simeon.experiment.imports import imported_files, is_users
 from simeon.storage import stamp_of
+from simeon.tasks.imports import imported_files, is_users
 
 
 @dataclass
@@ -135,15 +134,24 @@ def _module(script: Path) -> ModuleType:
     return module
 
 
-def load_factory(reference: str) -> Callable[[], Any]:
+def load_object(reference: str) -> Any:
+    """Run the file of a `file.py:name`, unless it has been run, and return what it calls by that name."""
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py"):
-        raise SettingError(f"a factory is written file.py:function, not {Path(reference).name!r}")
+        raise SettingError(f"code is named as file.py:name, not {Path(reference).name!r}")
     if not Path(file).is_file():
         raise FileError(f"cannot read {file}: no such file")
-    function: Callable[[], Any] | None = getattr(_module(Path(file).absolute()), name, None)
+    module = _module(Path(file).absolute())
+    if not hasattr(module, name):
+        raise SettingError(f"{file} has no function or task {name!r}")
+    return getattr(module, name)
+
+
+def load_factory(reference: str) -> Callable[[], Any]:
+    """Return the function that a `file.py:function` names."""
+    function: Callable[[], Any] = load_object(reference)
     if not callable(function):
-        raise SettingError(f"{file} has no function {name!r}")
+        raise SettingError(f"{reference} is not a function")
     return function
 
 
@@ -152,10 +160,12 @@ def seeded() -> Iterator[None]:
     """Seed Python's, NumPy's and torch's global generators, so that a factory yields the same each time."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
-    with torch.random.fork_rng([]):
+    torch = sys.modules.get("torch")  # a task that has not imported it must not have it loaded
+    with nullcontext() if torch is None else torch.random.fork_rng([]):
         random.seed(0)
         np.random.seed(0)
-        torch.default_generator.manual_seed(0)
+        if torch is not None:
+            torch.default_generator.manual_seed(0)
         try:
             yield
         finally:

@@ -1,0 +1,1 @@
+"""A whole federation in one process, with attackers; and sweeps of many."""
