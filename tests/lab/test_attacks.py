@@ -11,7 +11,7 @@ from support import federation
 import simeon
 from simeon import attacks
 from simeon.attacks import View
-from simeon.attacks.search import PROBES
+from simeon.simulation.attacks.search import PROBES
 
 UPDATES = federation(0, 20, 4000)
 HONEST, OWN = UPDATES[:14], UPDATES[14:]

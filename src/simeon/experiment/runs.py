@@ -67,11 +67,11 @@ class RuleRun:
         self.driver = RoundDriver(self.coordinator, host, runner.spec, schedule, header)
 
     def resume(self, folder: Path, identity: Mapping[str, Any], keep: int = 0) -> None:
-        """Go on from what the folder holds, and save each round there. The latest `keep` can be gone back to."""
+        """Go on from what the folder holds, and save each round there, with `keep` to roll back to."""
         self.driver.resume(RoundRecorder(folder, self.driver.record.header | {"identity": identity}, keep))
 
     def run_in(self, folder: Path, on_round: OnRound) -> None:
-        """Play the rounds that remain, and write the models to the folder. An untrained one is not written."""
+        """Play the rounds that remain, and write the models to the folder. An untrained one is not."""
 
         def advance(entry: Round) -> object:
             for outdated in (folder / _SITES_FOLDER).glob("[0-9]*-*.safetensors"):

@@ -8,7 +8,7 @@ from simeon.limits import MAX_POPULATION
 
 
 def anchored_sources(sources: Any, folder: Path) -> Any:
-    """Return one source, or a list or table of them, with those that name a file in `folder` made absolute."""
+    """Return one source, or a list or table of them, with any that names a file in `folder` made absolute."""
     if isinstance(sources, dict):
         return {name: _anchored(source, folder) for name, source in sources.items()}
     if isinstance(sources, list):

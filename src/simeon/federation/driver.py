@@ -31,7 +31,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class SiteResult:
-    """What a site has of its own at the end: its models, where they are at hand, and its fine-tuning scores."""
+    """What a site has of its own at the end: its models, if they are at hand, and fine-tuning scores."""
 
     site: str
     model: NamedArrays | None = None

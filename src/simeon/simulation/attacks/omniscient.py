@@ -8,9 +8,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from simeon.aggregation.rules.gram import Gram
 from simeon.aggregation.rules.krum import krum_weights
-from simeon.attacks.base import Attack, View, unit
-from simeon.attacks.search import Search, heading
 from simeon.errors import SettingError
+from simeon.simulation.attacks.base import Attack, View, unit
+from simeon.simulation.attacks.search import Search, heading
 from simeon.types import Array
 
 

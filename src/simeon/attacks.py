@@ -6,11 +6,11 @@
 array([[-4., -6.]])
 """
 
-from simeon.attacks.backdoor import Backdoor, RedCars, Scaled
-from simeon.attacks.base import Attack, View
-from simeon.attacks.omniscient import ALIE, IPM, Fang, MinMax, MinSum, PoisonedFL
-from simeon.attacks.search import Search
-from simeon.attacks.simple import Collusion, Echo, LabelFlip, Mimic, Noise, SignFlip
+from simeon.simulation.attacks.backdoor import Backdoor, RedCars, Scaled
+from simeon.simulation.attacks.base import Attack, View
+from simeon.simulation.attacks.omniscient import ALIE, IPM, Fang, MinMax, MinSum, PoisonedFL
+from simeon.simulation.attacks.search import Search
+from simeon.simulation.attacks.simple import Collusion, Echo, LabelFlip, Mimic, Noise, SignFlip
 
 AnyAttack = (
     Noise

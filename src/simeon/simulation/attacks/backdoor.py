@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from simeon.attacks.base import Attack, View
+from simeon.simulation.attacks.base import Attack, View
 from simeon.types import Array
 
 

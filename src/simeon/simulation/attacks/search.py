@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 from pydantic import Field, NonNegativeFloat
 
-from simeon.attacks.base import Attack, View, unit
+from simeon.simulation.attacks.base import Attack, View, unit
 from simeon.types import Array
 
 Direction = Literal["mean", "std", "sign", "fixed", "principal"]

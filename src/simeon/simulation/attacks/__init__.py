@@ -1,0 +1,1 @@
+"""What malicious sites do. `simeon.attacks` has the names for users."""
