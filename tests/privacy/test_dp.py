@@ -18,7 +18,7 @@ from torch import nn
 
 import simeon
 from simeon.privacy import Budget, Ledger, Noise, PrivateSGD, randomise_labels, rehearse
-from simeon.privacy.dp import clipping, sgd, updates
+from simeon.privacy.dp import clipping, records, sgd, updates
 from simeon.privacy.dp.accounting import Event, calibrate, epsilon
 from simeon.privacy.dp.randomness import skellam
 
@@ -170,7 +170,7 @@ def audit_clients(noise):
 def test_an_audit_finds_no_more_than_is_claimed_and_catches_too_little_noise(level, monkeypatch):
     audit, noise = audit_dp_sgd if level == "record" else audit_clients, Noise(level=level, epsilon=1.0)
     assert audit(noise) < 1
-    for module in (sgd, updates):
+    for module in (records, updates):
         monkeypatch.setattr(module, "calibrate", lambda *arguments: calibrate(*arguments) / 100)
     monkeypatch.setattr(Ledger, "charge", lambda *_: None)
     assert audit(noise) > 1

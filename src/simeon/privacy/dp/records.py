@@ -21,17 +21,19 @@ class RecordPrivacy:
         self._ledger = ledger
         self._rounds = rounds
 
-    def _charge(self, records: int, batch_size: int, steps: int) -> Event:
-        """Write the round's steps to the ledger, and return their noise and rate of sampling."""
-        if self.charged:
-            raise SettingError(
-                "the noise is sized for one series of private steps a round, and this is a second"
-            )
+    def plan(self, records: int, batch_size: int, steps: int) -> Event:
+        """Return the noise and the rate of sampling of a round of so many steps. It spends nothing."""
         for name, count in {"records": records, "batch_size": batch_size, "steps": steps}.items():
             check_count(name, count, 1)
         rate = 1 / -(-records // batch_size)
         sigma = calibrate("gaussian", self.noise.epsilon, self.noise.delta, rate, steps * self._rounds)
-        event = Event("gaussian", sigma, rate, steps)
+        return Event("gaussian", sigma, rate, steps)
+
+    def _charge(self, event: Event) -> None:
+        """Write the round's steps to the ledger."""
+        if self.charged:
+            raise SettingError(
+                "the noise is sized for one series of private steps a round, and this is a second"
+            )
         self._ledger.charge(event, self._rounds)
         self.charged = True
-        return event

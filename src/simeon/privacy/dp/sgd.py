@@ -11,10 +11,11 @@ from torch import nn
 
 from simeon.aggregation.rules.base import check_count
 from simeon.errors import SettingError
-from simeon.privacy.dp.accounting import Event, calibrate
+from simeon.privacy.dp.accounting import Event
 from simeon.privacy.dp.clipping import Clipper
 from simeon.privacy.dp.ledger import Ledger
 from simeon.privacy.dp.randomness import secret_random
+from simeon.privacy.dp.records import RecordPrivacy
 from simeon.privacy.settings import Noise
 
 _IGNORED = -100  # the label that torch's cross-entropy skips
@@ -118,46 +119,58 @@ class PrivateSGD:
 
     def release(self, records: int) -> Event:
         """What one round on so many records costs."""
-        batches = -(-records // self._batch_size)
-        steps, noise = self._steps or self._epochs * batches, self._noise
-        sigma = calibrate("gaussian", noise.epsilon, noise.delta, 1 / batches, steps * self._rounds)
-        return Event("gaussian", sigma, 1 / batches, steps)
+        steps = self._steps or self._epochs * -(-records // self._batch_size)
+        return RecordPrivacy(self._noise, self._ledger, self._rounds).plan(records, self._batch_size, steps)
 
     def train(self, network: nn.Module, inputs: torch.Tensor, labels: torch.Tensor) -> None:
         """Train the network for one round. The ledger is charged first, unless the network is refused."""
-        if len(inputs) != len(labels) or not len(labels):
-            raise SettingError("DP-SGD needs some records, with one label each")
-        output = check_network(network, tuple(inputs.shape[1:]), inputs.dtype)
-        _check_records(network, inputs, labels, output[0] if output else 0)
-        event = self.release(len(labels))
-        clipper = Clipper(copy.deepcopy(network).train(), self._noise.clip, event.rate * len(labels))
-        starts = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        with _own_generator(starts[0].device) as generator:
-            with _refusing_errors():
-                clipper.rehearse(
-                    inputs.new_zeros(2, *inputs.shape[1:]), labels.new_zeros(2, *labels.shape[1:])
-                )
-            self._ledger.charge(event, self._rounds)
-            self._descend(clipper, starts, event, inputs, labels, generator)
-        with torch.no_grad():
-            for parameter, start in zip(clipper.parameters, starts, strict=True):
-                start.copy_(parameter)
+        train_classifier(
+            RecordPrivacy(self._noise, self._ledger, self._rounds),
+            network,
+            inputs,
+            labels,
+            batch_size=self._batch_size,
+            learning_rate=self._rate,
+            epochs=self._epochs,
+            steps=self._steps,
+            momentum=self._momentum,
+            proximal=self._proximal,
+        )
 
-    def _descend(
-        self,
-        clipper: Clipper,
-        starts: list[nn.Parameter],
-        event: Event,
-        inputs: torch.Tensor,
-        labels: torch.Tensor,
-        generator: torch.Generator,
-    ) -> None:
-        """Take the round's steps on the clipper's own copy of the parameters."""
-        random = secret_random()
-        parameters = clipper.parameters
-        optimiser = torch.optim.SGD(parameters, self._rate, self._momentum)
-        sigma = event.noise * self._noise.clip
-        expected = event.rate * len(labels)
+
+def train_classifier(
+    dp: RecordPrivacy,
+    network: nn.Module,
+    inputs: torch.Tensor,
+    labels: torch.Tensor,
+    *,
+    batch_size: int,
+    learning_rate: float,
+    epochs: int = 1,
+    steps: int | None = None,
+    momentum: float = 0.0,
+    proximal: float = 0.0,
+) -> None:
+    """Train a classifier's parameters in place for one round of DP-SGD, and leave its buffers alone.
+
+    Raises a SettingError, before the ledger is charged, if the network or the records cannot be trained.
+    """
+    if len(inputs) != len(labels) or not len(labels):
+        raise SettingError("DP-SGD needs some records, with one label each")
+    output = check_network(network, tuple(inputs.shape[1:]), inputs.dtype)
+    _check_records(network, inputs, labels, output[0] if output else 0)
+    event = dp.plan(len(labels), batch_size, steps or epochs * -(-len(labels) // batch_size))
+    expected = event.rate * len(labels)
+    clipper = Clipper(copy.deepcopy(network).train(), dp.noise.clip, expected)
+    starts = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    parameters = clipper.parameters
+    optimiser = torch.optim.SGD(parameters, learning_rate, momentum)
+    sigma = event.noise * dp.noise.clip
+    random = secret_random()
+    with _own_generator(starts[0].device) as generator:
+        with _refusing_errors():
+            clipper.rehearse(inputs.new_zeros(2, *inputs.shape[1:]), labels.new_zeros(2, *labels.shape[1:]))
+        dp._charge(event)
         for _ in range(event.count):
             # A record's place in the batch decides its dropout mask. Were either known, one more
             # record would shift the others, and so change all their gradients in a known way.
@@ -168,6 +181,9 @@ class PrivateSGD:
             clipper.add(inputs[batch], labels[batch], totals, random)
             for parameter, start, total in zip(parameters, starts, totals, strict=True):
                 parameter.grad = (total / expected).to(parameter)
-                if self._proximal:
-                    parameter.grad += self._proximal * (parameter - start).detach()
+                if proximal:
+                    parameter.grad += proximal * (parameter - start).detach()
             optimiser.step()
+    with torch.no_grad():
+        for parameter, start in zip(parameters, starts, strict=True):
+            start.copy_(parameter)
