@@ -1,5 +1,6 @@
 """Aggregation rules: small, pure maths over a Gram matrix or order statistics."""
 
+from simeon.aggregation.evidence import Evidence
 from simeon.aggregation.rules.averages import Mean, Median, TrimmedMean
 from simeon.aggregation.rules.base import Cohort, Plan, Ranked, Rule, Weighted
 from simeon.aggregation.rules.caf import CAF
@@ -19,6 +20,7 @@ __all__ = [
     "CenteredClipping",
     "Chain",
     "Cohort",
+    "Evidence",
     "GeometricMedian",
     "Gram",
     "Krum",

@@ -12,6 +12,7 @@ import dp_accounting
 import numpy as np
 import pytest
 import torch
+from opacus.accountants import PRVAccountant
 from scipy import stats
 from stage import Stage
 from torch import nn
@@ -44,6 +45,51 @@ def independent(events, delta):
 )
 def test_epsilon_agrees_with_dp_accounting(events):
     assert 0.997 < epsilon(tuple(events), 1e-5) / independent(events, 1e-5) < 1.02
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "events",
+    [
+        [Event("gaussian", 20.0, 1.0, 40)],
+        # The least loss lies just past a point at which the accountant's library splits its integrals.
+        [Event("gaussian", 0.5, 0.125, 30), Event("gaussian", 0.4, 0.25, 8)],
+    ],
+)
+def test_epsilon_is_just_above_opacus_estimate(events):
+    spent = epsilon(tuple(events), 1e-5)
+    accountant = PRVAccountant()
+    accountant.history = [(event.noise, event.rate, event.count) for event in events]
+    error = 0.002 * spent
+    assert 1 < spent / (accountant.get_epsilon(1e-5, eps_error=error) - error) < 1.005
+
+
+@pytest.mark.parametrize(
+    ("budget", "rate", "count", "noise"),
+    [(3.0, 0.1, 300, 2.592994235770406), (50.0, 1.0, 1, 0.1504609248645723)],
+)
+def test_a_run_that_the_first_release_calibrated_can_finish(budget, rate, count, noise):
+    assert calibrate("gaussian", budget, 1e-5, rate, count) == pytest.approx(noise, rel=1e-6)
+    ledger = Ledger(Budget(epsilon=budget), {})
+    ledger.charge(Event("gaussian", noise, rate, count))
+    assert 0.99 * budget < ledger.spent <= budget
+
+
+def test_accounting_and_client_level_noise_leave_torch_unimported():
+    code = """
+import sys
+import numpy as np
+from simeon.privacy import Ledger, Noise
+from simeon.privacy.dp import updates
+from simeon.privacy.dp.accounting import calibrate
+
+noise = Noise(level="local", epsilon=2.0)
+Ledger(noise, {}).charge(updates.release(noise, 3))
+updates.bounded(np.ones(4), noise, 3)
+calibrate("skellam", 2.0, 1e-5, 1.0, 3)
+print([name for name in ("torch", "opacus") if name in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
 @pytest.mark.parametrize(("budget", "rate", "count"), [(0.3, 0.05, 200), (3.0, 0.1, 300), (50.0, 1.0, 1)])
@@ -177,7 +223,7 @@ def test_an_audit_finds_no_more_than_is_claimed_and_catches_too_little_noise(lev
 
 
 def test_the_audit_catches_a_missing_clip(monkeypatch):
-    monkeypatch.setattr(updates, "_clipped", lambda update, _: update.astype(float))
+    monkeypatch.setattr(updates, "_clip", lambda update, _: update.astype(float))
     assert audit_clients(Noise(level="central", epsilon=1.0)) > 1
 
 

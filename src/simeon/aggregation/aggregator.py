@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from simeon.aggregation.alarm import watch
+from simeon.aggregation.evidence import Evidence
 from simeon.aggregation.passes import Passes
 from simeon.aggregation.rules.base import Cohort, Plan, Rule, Weighted
 from simeon.aggregation.rules.chain import Chain
@@ -205,7 +206,7 @@ class Aggregator:
         self, found: Screened, examples: Examples | None, order: list[ClientId]
     ) -> Mapping[ClientId, float]:
         """Each client's size, where known. Those with unbelievable counts are left out."""
-        if self._sizes or examples is None or not self.rule.trusts_reports:
+        if self._sizes or examples is None or Evidence.REPORTED_COUNTS not in self.rule.needs:
             return self._sizes
         reported = by_client(examples, "examples")
         if not isinstance(examples, Mapping):
@@ -240,14 +241,15 @@ class Aggregator:
         anchor = memory.overall.get("anchor")
         if anchor is not None and len(anchor) != layout.dimension:
             raise ModelError(f"the model has {layout.dimension:,} values, but had {len(anchor):,} last round")
-        passes = Passes(layout, list(found.replies.values()), found.base, self.rule.anchored, anchor)
+        anchored = Evidence.PREVIOUS_AGGREGATE in self.rule.needs
+        passes = Passes(layout, list(found.replies.values()), found.base, anchored, anchor)
         smallest = min(sizes.values(), default=1.0)
         cohort = Cohort(ids, layout.dimension, passes.gram, np.array([sizes.get(c, smallest) for c in ids]))
         with quiet_blas() if len(ids) in _BLAS_THREADS_WASTED else nullcontext():
             plan, memory = self.rule.plan(cohort, memory)
         _check_plan(plan, len(ids), self.rule)
         tensors, outvoted = passes.apply(plan)
-        if self.rule.anchored and remembered:
+        if anchored and remembered:
             memory = memory.noting(anchor=passes.update(tensors))
         alarm, memory = watch(layout, tensors, found.base, memory) if remembered else (None, memory)
         value = layout.build(tensors)
@@ -331,7 +333,7 @@ def _check_plan(plan: Plan, n: int, rule: Rule) -> None:
     """The kernels trust their arguments, and a user's rule can plan anything."""
     if isinstance(plan, Weighted):
         sound = plan.coefficients.shape == (n,) and np.isfinite(plan.coefficients.sum() + plan.anchor)
-        sound = sound and (rule.anchored or not plan.anchor)
+        sound = sound and (Evidence.PREVIOUS_AGGREGATE in rule.needs or not plan.anchor)
         if sound and not (plan.coefficients.any() or plan.anchor or isinstance(rule, Chain)):
             raise SettingError(f"the rule {rule.name!r} made a plan with a total weight of zero")
     else:

@@ -1,114 +1,157 @@
 """The one place that decides which combinations are sound, and says who can then learn what."""
 
-from simeon.aggregation.rules.averages import Mean
+from simeon.aggregation.clipping import Centre
 from simeon.aggregation.rules.base import Rule
-from simeon.aggregation.rules.geometric import CenteredClipping
 from simeon.aggregation.rules.names import title
 from simeon.errors import SettingError
-from simeon.limits import MAX_COMMITTEE_CLIENTS
 from simeon.privacy.protocol import Session
-from simeon.privacy.settings import WHOLE, Noise, Privacy
+from simeon.privacy.settings import ENCLAVE, KEY_HOLDER, MODES, WHOLE, Noise, Privacy
 from simeon.privacy.spreading import LENGTH_RATIO, WEIGHT_RATIO
 
 IN_THE_CLEAR = "Updates travel in the clear: the coordinator sees every one."
-_OWNERS = {
-    "clip": ("masked", "committee", "homomorphic"),
-    "colluders": ("masked", "committee", "enclave"),
-    "holders": ("committee",),
-    "tolerate": ("committee",),
-}
 _DP_SGD = 'dp.level = "record", which goes with every rule and mode'
+_MODE_SETTINGS = sorted({key for capabilities in MODES.values() for key in capabilities.settings})
 
 
 def check(privacy: Privacy, rule: Rule, cohort: int, weighted: bool = False) -> None:
-    """Refuse what would make a guarantee false. `weighted` is whether sites count by declared sizes."""
-    _check_mode(privacy, rule, cohort)
+    """Raise a SettingError, with the nearest sound choice, for what would make a guarantee false.
+
+    `cohort` is how many sites a round has, and `weighted` is whether they count by declared sizes.
+    """
+    _check_settings_apply(privacy)
+    _check_evidence(privacy, rule)
+    _check_holders(privacy)
+    _check_cohort(privacy, cohort)
     _check_noise(privacy, rule, weighted)
     _check_compression(privacy, cohort)
 
 
-def _refuse(reason: str, remedy: str) -> SettingError:
+def _refusal(reason: str, remedy: str) -> SettingError:
     return SettingError(f"{reason}. The nearest sound choice is {remedy}")
 
 
-def _check_mode(privacy: Privacy, rule: Rule, cohort: int) -> None:
-    mode, name = privacy.mode, title(rule)
-    for key, modes in _OWNERS.items():
-        if key in privacy.model_fields_set and mode not in modes:
-            raise SettingError(f"privacy.{key} does nothing in the mode {mode!r}")
-    if mode in ("masked", "homomorphic") and not isinstance(rule, Mean):
-        other = "committee" if rule.spreads else "enclave"
-        reason = f"in the mode {mode!r} nobody sees more than the sum, so {name} would become the plain mean"
-        raise _refuse(
-            reason, f'mode = "{other}", or the rule "mean" (the committee runs robust rules on shares)'
+def _check_settings_apply(privacy: Privacy) -> None:
+    for key in _MODE_SETTINGS:
+        if key in privacy.model_fields_set and key not in privacy.capabilities.settings:
+            raise SettingError(f"privacy.{key} does nothing in the mode {privacy.mode!r}")
+
+
+def _check_evidence(privacy: Privacy, rule: Rule) -> None:
+    """Refuse a rule that needs more of the updates than the mode gives."""
+    if not rule.needs.missing_from(privacy.capabilities.gives):
+        return
+    other_mode = _hiding_mode_for(rule)
+    if privacy.weighs:
+        raise _refusal(
+            f"{title(rule)} needs more than the Gram matrix, or may release one site's update alone",
+            f'the rule "simeon", or mode = "{other_mode}"',
         )
-    if mode == "committee":
-        if not rule.spreads:
-            reason = f"{name} needs more than the Gram matrix, or may release one site's update alone"
-            raise _refuse(reason, 'the rule "simeon", or mode = "enclave"')
-        if privacy.holders <= 2 * privacy.tolerate:
-            reason = f"{privacy.holders} holders cannot multiply shares that hide from {privacy.tolerate}"
-            raise _refuse(reason, f"holders = {2 * privacy.tolerate + 1}")
-        if cohort > MAX_COMMITTEE_CLIENTS:
-            raise SettingError(f"a committee takes at most {MAX_COMMITTEE_CLIENTS:,} sites in a round")
-    if mode != "clear" and privacy.quorum(cohort) > cohort:
-        reason = f"a hidden sum needs {privacy.quorum(cohort)} sites here, and a round has {cohort}"
-        raise _refuse(reason, "more sites a round" + ", or fewer colluders" * bool(privacy.colluders))
-    if mode == "masked" and privacy.honest(cohort) < 2 and privacy.level != "distributed":
-        reason = (
-            f"{privacy.colluding(cohort)} colluders of {cohort} sites could be left with one site's update"
+    raise _refusal(
+        f"in the mode {privacy.mode!r} nobody sees more than the sum, "
+        f"so {title(rule)} would become the plain mean",
+        f'mode = "{other_mode}", or the rule "mean" (the committee runs robust rules on shares)',
+    )
+
+
+def _hiding_mode_for(rule: Rule) -> str:
+    """Return the first mode that hides updates and still gives what the rule needs."""
+    return next(
+        mode
+        for mode, capabilities in MODES.items()
+        if capabilities.hides and not rule.needs.missing_from(capabilities.gives)
+    )
+
+
+def _check_holders(privacy: Privacy) -> None:
+    if privacy.capabilities.has_holders and privacy.holders <= 2 * privacy.tolerate:
+        raise _refusal(
+            f"{privacy.holders} holders cannot multiply shares that hide from {privacy.tolerate}",
+            f"holders = {2 * privacy.tolerate + 1}",
         )
-        raise _refuse(reason, "more sites a round, or fewer colluders")
+
+
+def _check_cohort(privacy: Privacy, cohort: int) -> None:
+    """Refuse a round with more sites than the mode takes, or too few to hide one among the others."""
+    capabilities = privacy.capabilities
+    if cohort > capabilities.max_sites:
+        raise SettingError(
+            f"the mode {privacy.mode!r} takes at most {capabilities.max_sites:,} sites in a round"
+        )
+    if capabilities.hides and privacy.quorum(cohort) > cohort:
+        raise _refusal(
+            f"a hidden sum needs {privacy.quorum(cohort)} sites here, and a round has {cohort}",
+            "more sites a round, or fewer colluders" if privacy.colluders else "more sites a round",
+        )
+    if capabilities.masks and privacy.honest(cohort) < 2 and not privacy.has_distributed_noise:
+        raise _refusal(
+            f"{privacy.colluding(cohort)} colluders of {cohort} sites could be left with one site's update",
+            "more sites a round, or fewer colluders",
+        )
 
 
 def _check_noise(privacy: Privacy, rule: Rule, weighted: bool) -> None:
-    level, mode = privacy.level, privacy.mode
-    if level and privacy.share_metrics:
-        raise _refuse("sites' metrics depend on their data, and have no noise", "share_metrics = false")
-    if level == "label" and privacy.dp and "clip" in privacy.dp.model_fields_set:
-        raise SettingError('privacy.dp.clip does nothing at the level "label"')
-    if level not in ("central", "distributed"):
+    noise = privacy.dp
+    if noise is None:
         return
-    if not (isinstance(rule, Mean) or (level == "central" and rule == CenteredClipping())):
-        reason = (
+    if privacy.share_metrics:
+        raise _refusal("sites' metrics depend on their data, and have no noise", "share_metrics = false")
+    if privacy.randomises_labels and "clip" in noise.model_fields_set:
+        raise SettingError('privacy.dp.clip does nothing at the level "label"')
+    if noise.on_aggregate:
+        _check_aggregate_noise(privacy, rule, weighted)
+
+
+def _check_aggregate_noise(privacy: Privacy, rule: Rule, weighted: bool) -> None:
+    """Refuse all that would let one site move the aggregate by more than its share of a clipped mean."""
+    level = privacy.level
+    # Only a coordinator that sees each update can clip it about another centre than zero.
+    centres = list(Centre) if privacy.has_central_noise else [Centre.ZERO]
+    if rule.clipping_centre not in centres:
+        raise _refusal(
             f"{level} noise is sized for one site's share of a mean, "
-            f"and under {title(rule)} one site can move the result much further"
+            f"and under {title(rule)} one site can move the result much further",
+            f'{_DP_SGD}; or "central" with the rule "centered-clipping", unaltered',
         )
-        raise _refuse(reason, f'{_DP_SGD}; or "central" with the rule "centered-clipping", unaltered')
-    if level == "central" and mode != "clear":
-        raise _refuse(
-            "central noise is added by a coordinator that sees and clips each update",
-            'dp.level = "distributed" with mode = "masked"',
+    if privacy.capabilities.aggregate_noise != level:
+        if privacy.has_central_noise:
+            raise _refusal(
+                "central noise is added by a coordinator that sees and clips each update",
+                'dp.level = "distributed" with mode = "masked"',
+            )
+        raise _refusal(
+            f"each site adds only a part of the noise, which the mode {privacy.mode!r} would show or weigh",
+            f'mode = "masked", or {_DP_SGD}',
         )
-    if level == "distributed" and mode != "masked":
-        reason = f"each site adds only a part of the noise, which the mode {mode!r} would show or weigh"
-        raise _refuse(reason, f'mode = "masked", or {_DP_SGD}')
     if weighted:
-        raise _refuse(f"{level} noise is sized for equal weights", "not to declare sizes")
+        raise _refusal(f"{level} noise is sized for equal weights", "not to declare sizes")
     if privacy.clip is not None:
         raise SettingError(f"with {level} noise the bound on an update is privacy.dp.clip, not privacy.clip")
 
 
 def _check_compression(privacy: Privacy, cohort: int) -> None:
-    if privacy.bits == WHOLE:
+    if not privacy.compressed:
         return
-    if privacy.mode in ("committee", "homomorphic"):
-        reason = f"the mode {privacy.mode!r} sends whole field elements, whatever they hold"
-        raise _refuse(reason, f'bits = {WHOLE}, or mode = "masked"')
-    if privacy.mode == "masked" and privacy.bits < (least := cohort.bit_length() + 1):
-        raise _refuse(f"a sum of {cohort} sites could overflow {privacy.bits} bits", f"bits = {least}")
+    if not privacy.capabilities.compresses:
+        raise _refusal(
+            f"the mode {privacy.mode!r} sends whole field elements, whatever they hold",
+            f'bits = {WHOLE}, or mode = "masked"',
+        )
+    least_bits = cohort.bit_length() + 1
+    if privacy.capabilities.masks and privacy.bits < least_bits:
+        raise _refusal(f"a sum of {cohort} sites could overflow {privacy.bits} bits", f"bits = {least_bits}")
 
 
 def statement(session: Session) -> list[str]:
-    """Who can learn what, in plain words."""
-    return [*_of_mode(session), _of_noise(session.privacy.dp, session.privacy.colluding(session.cohort))]
+    """Return who can learn what, in plain words."""
+    colluders = session.privacy.colluding(session.cohort)
+    return [*_describe_mode(session), _describe_noise(session.privacy.dp, colluders)]
 
 
-def _of_mode(session: Session) -> list[str]:
+def _describe_mode(session: Session) -> list[str]:
     privacy = session.privacy
-    if privacy.mode == "clear":
+    if not privacy.hides_updates:
         return [IN_THE_CLEAR]
-    lines = _of_weighing(session) if privacy.weighs else _of_summing(session)
+    lines = _describe_weighing(session) if privacy.weighs else _describe_summing(session)
     lines.append(
         "That is of one round. The coordinator chooses each round's model and can compare rounds, "
         "and only differential privacy bounds what that shows."
@@ -121,8 +164,11 @@ def _of_mode(session: Session) -> list[str]:
     return lines
 
 
-def _while_few_collude(session: Session) -> str:
-    """Sites are sent each release, so they need not side with the coordinator to subtract their updates."""
+def _collusion_proviso(session: Session) -> str:
+    """Return the condition on colluding sites under which a guarantee holds.
+
+    Sites are sent each release, so they need not side with the coordinator to subtract their updates.
+    """
     colluders = session.privacy.colluding(session.cohort)
     if colluders == 0:
         return "While no site takes its own update out of the result"
@@ -131,49 +177,56 @@ def _while_few_collude(session: Session) -> str:
     return f"While at most {colluders} sites pool what they know, or side with the coordinator"
 
 
-def _of_summing(session: Session) -> list[str]:
-    """The modes in which nobody sees more than a sum."""
+def _describe_summing(session: Session) -> list[str]:
+    """Describe a mode in which nobody sees more than a sum."""
     privacy = session.privacy
     least = privacy.quorum(session.cohort)
     honest = privacy.honest(session.cohort)
     summed = f"the sum of at least {least} sites' updates, who took part"
-    if privacy.level != "distributed":
+    if not privacy.has_distributed_noise:
         summed += ", how long their updates are on average, and how many were clipped"
     learnt = f"The coordinator learns {summed}."
-    if privacy.mode == "homomorphic":
+    if KEY_HOLDER in privacy.helpers:
         learnt = (
             f"The coordinator and the key holder learn {summed}. That holds while both follow the "
             "protocol and do not collude."
         )
+    updates = "updates" if honest > 1 else "update"
     lines = [
         learnt,
-        f"{_while_few_collude(session)}, a sum has at least {honest} honest update{'s' * (honest > 1)}.",
+        f"{_collusion_proviso(session)}, a sum has at least {honest} honest {updates}.",
         "Nobody checks the updates, so one site can ruin the sum unnamed, and a much longer update "
         "is poorly hidden by the rest.",
     ]
     if session.sizes:
-        sizes = sorted(session.sizes.values())
-        *others, largest = (
-            sizes[:1] * (session.cohort - len(sizes)) + sizes
-        )  # the unlisted count as the smallest
-        share = largest / (largest + sum(others[: least - 1]))
-        honest_share = largest / (largest + sum(others[: honest - 1]))
-        comparable = 1 + sum(WEIGHT_RATIO * size >= largest for size in others[: honest - 1])
-        lines.append(
-            f"Sites count by their declared sizes, so one site can be {share:.0%} of a release and "
-            f"{honest_share:.0%} of its honest part, in which only {comparable} may have comparable weight."
-        )
+        lines.append(_describe_sizes(session))
     return lines
 
 
-def _of_weighing(session: Session) -> list[str]:
-    """The modes in which a helper runs the rule."""
+def _describe_sizes(session: Session) -> str:
+    """Say how much of a sum the largest site can be, if the coordinator leaves only the smallest with it."""
+    least = session.privacy.quorum(session.cohort)
+    honest = session.privacy.honest(session.cohort)
+    listed = sorted(session.sizes.values())
+    unlisted = [listed[0]] * (session.cohort - len(listed))  # they count as the smallest
+    *others, largest = unlisted + listed
+    share = largest / (largest + sum(others[: least - 1]))
+    honest_share = largest / (largest + sum(others[: honest - 1]))
+    comparable = 1 + sum(WEIGHT_RATIO * size >= largest for size in others[: honest - 1])
+    return (
+        f"Sites count by their declared sizes, so one site can be {share:.0%} of a release and "
+        f"{honest_share:.0%} of its honest part, in which only {comparable} may have comparable weight."
+    )
+
+
+def _describe_weighing(session: Session) -> list[str]:
+    """Describe a mode in which a helper runs the rule."""
     privacy = session.privacy
     least = privacy.quorum(session.cohort)
     honest = privacy.honest(session.cohort)
     share = WEIGHT_RATIO**2 / (WEIGHT_RATIO**2 + honest - 1)
     guarantee = (
-        f"{_while_few_collude(session)}, at least {honest} honest updates have comparable weight in it, or "
+        f"{_collusion_proviso(session)}, at least {honest} honest updates have comparable weight in it, or "
         f"nothing is released: no site has over {WEIGHT_RATIO} times their weight, whatever its declared "
         f"size, so one site can be {share:.0%} of the honest squared weights."
     )
@@ -185,7 +238,7 @@ def _of_weighing(session: Session) -> list[str]:
     else:
         guarantee += " Long updates are shortened. If the rule ranks coordinates, each has such weights."
     guarantee += " A site can read its own weight off the result, which says something of the others."
-    if privacy.mode == "enclave":
+    if ENCLAVE in privacy.helpers:
         return [
             f"The coordinator learns the aggregate of at least {least} sites' updates, and who was left out.",
             guarantee,
@@ -203,7 +256,7 @@ def _of_weighing(session: Session) -> list[str]:
     ]
 
 
-def _of_noise(dp: Noise | None, colluders: int) -> str:
+def _describe_noise(dp: Noise | None, colluders: int) -> str:
     if dp is None:
         return "There is no differential privacy: the trained model may reveal records, to anyone who has it."
     anyone = "from the coordinator, the other parties and anyone who has the model"

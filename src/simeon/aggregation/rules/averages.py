@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from simeon.aggregation.clipping import Centre
+from simeon.aggregation.evidence import Evidence
 from simeon.aggregation.rules.base import Cohort, Plan, Ranked, Rule, Tolerating, Weighted, shares
 from simeon.aggregation.rules.memory import Memory
 
@@ -11,20 +13,12 @@ class Mean(Rule):
     """FedAvg (McMahan et al., 2017): the mean, weighted by example counts. It is not robust."""
 
     name = "mean"
-
-    @property
-    def spreads(self) -> bool:
-        return True
-
-    @property
-    def quorum(self) -> int:
-        return 2
-
-    @property
-    def trusts_reports(self) -> bool:
-        return True
+    quorum = 2
+    needs = Evidence.SUM | Evidence.REPORTED_COUNTS
+    clipping_centre = Centre.ZERO
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
+        """Weigh each client by its size."""
         return Weighted(shares(cohort.sizes)), memory
 
 
@@ -33,16 +27,24 @@ class Median(Rule):
     """The median of each coordinate (Yin et al., 2018); of an even count, the middle two's mean."""
 
     name = "median"
+    needs = Evidence.SINGLE_UPDATES
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
-        return Ranked(keep=2 - len(cohort) % 2), memory
+        """Keep each coordinate's middle value, or its middle two."""
+        return Ranked(keep=1 if len(cohort) % 2 else 2), memory
 
 
 @dataclass(frozen=True)
 class TrimmedMean(Tolerating, Rule):
-    """The mean of each coordinate without its f lowest and f highest values (Yin et al., 2018)."""
+    """The mean of each coordinate without its f lowest and f highest values (Yin et al., 2018).
+
+    Args:
+        f: The most clients that may be faulty.
+    """
 
     name = "trimmed-mean"
+    needs = Evidence.SINGLE_UPDATES
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
+        """Keep each coordinate's middle n − 2f values."""
         return Ranked(keep=len(cohort) - 2 * self.f), memory

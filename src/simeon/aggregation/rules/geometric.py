@@ -5,6 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from simeon.aggregation.clipping import Centre, clipping_factors
+from simeon.aggregation.evidence import Evidence
 from simeon.aggregation.rules.base import (
     Cohort,
     Plan,
@@ -19,25 +21,44 @@ from simeon.aggregation.rules.gram import TINY, Gram, majority_radii
 from simeon.aggregation.rules.memory import Memory
 from simeon.types import Array
 
+_COINCIDENT = 1e-9  # a distance that counts as zero, over the radius of the tightest majority
+_OPTIMALITY_MARGIN = 1e-6  # by which an update must pass the test for being the median itself
+_TOLERANCE = 1e-8  # the relative change in any weight at which Weiszfeld's iteration stops
+_MAX_ITERATIONS = 1000
+
 
 def geometric_median(gram: Gram) -> tuple[Array, int]:
-    """Its weights, by Weiszfeld's iteration, and the number of steps taken."""
-    gaps = np.sqrt(gram.distances)
-    # The iteration only creeps towards an answer that is one of the updates, so test for that:
-    # the unit vectors from it to the others must add up to less than its own multiplicity.
+    """Return the geometric median's weights, by Weiszfeld's iteration, and the number of steps taken."""
     radii = np.sqrt(majority_radii(gram.distances))
-    medoid = gaps[(gaps - gaps[radii.argmin()]).sum(1).argmin()]
-    same = medoid <= 1e-9 * radii.min()
-    pull = np.divide(1, medoid, out=np.zeros(len(gram)), where=~same)
-    pull -= pull.sum() * same / same.sum()
-    if pull @ gram.local @ pull < same.sum() ** 2 * (1 - 1e-6):
-        return shares(same), 0
-    floor = 1e-9 * radii.min() + TINY
-    weights, steps, change = shares(1 / (radii + floor)), 0, np.inf
-    while change > 1e-8 and steps < 1000:
-        previous, weights = weights, shares(1 / (np.sqrt(gram.deviations(weights)) + floor))
-        change, steps = abs(previous / weights - 1).max(), steps + 1
+    # The iteration only creeps towards an answer that is one of the updates, so test for that first.
+    medoid_weights = _optimal_medoid(gram, radii)
+    if medoid_weights is not None:
+        return medoid_weights, 0
+    smoothing = _COINCIDENT * radii.min() + TINY
+    weights = shares(1 / (radii + smoothing))
+    steps = 0
+    change = np.inf
+    while change > _TOLERANCE and steps < _MAX_ITERATIONS:
+        previous_weights = weights
+        weights = shares(1 / (np.sqrt(gram.deviations(weights)) + smoothing))
+        change = abs(previous_weights / weights - 1).max()
+        steps += 1
     return weights, steps
+
+
+def _optimal_medoid(gram: Gram, radii: Array) -> Array | None:
+    """Return equal weights on the medoid and its copies, if that is the geometric median.
+
+    It is if the unit vectors from it to the other updates add up to less than its own multiplicity.
+    """
+    distances = np.sqrt(gram.distances)
+    medoid = (distances - distances[radii.argmin()]).sum(1).argmin()
+    is_copy = distances[medoid] <= _COINCIDENT * radii.min()
+    pull = np.divide(1, distances[medoid], out=np.zeros(len(gram)), where=~is_copy)
+    pull -= pull.sum() * is_copy / is_copy.sum()
+    if pull @ gram.local @ pull < is_copy.sum() ** 2 * (1 - _OPTIMALITY_MARGIN):
+        return shares(is_copy)
+    return None
 
 
 @dataclass(frozen=True)
@@ -45,12 +66,10 @@ class GeometricMedian(Rule):
     """The point with the least sum of distances to the updates (Pillutla et al., 2022)."""
 
     name = "geometric-median"
-
-    @property
-    def spreads(self) -> bool:
-        return True
+    needs = Evidence.GRAM
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
+        """Run Weiszfeld's iteration to convergence."""
         weights, steps = geometric_median(cohort.gram)
         return Weighted(weights, iterations=steps), memory
 
@@ -59,12 +78,17 @@ class GeometricMedian(Rule):
 class CenteredClipping(Rule):
     """Move the previous aggregate by the mean of the clipped differences to it (Karimireddy et al., 2021).
 
-    The paper's setting is a fixed `radius` and `start="zero"`. Both depend on the scale of the
-    data, so by default the radius is the median distance, and the first round starts from the
-    geometric median.
+    The paper's setting is a fixed `radius` and `start="zero"`. Both depend on the scale of the data,
+    so neither is the default.
+
+    Args:
+        radius: The length to which differences are clipped. By default it is their median length.
+        iterations: How many such steps a round takes.
+        start: Where the first round starts from.
     """
 
     name = "centered-clipping"
+    needs = Evidence.GRAM | Evidence.PREVIOUS_AGGREGATE
     radius: float | None = None
     iterations: int = 3
     start: Literal["geometric-median", "zero"] = "geometric-median"
@@ -76,20 +100,23 @@ class CenteredClipping(Rule):
         check_choice("start", self.start, "geometric-median", "zero")
 
     @property
-    def anchored(self) -> bool:
-        return True
+    def clipping_centre(self) -> Centre | None:
+        """The previous aggregate, unless the rule has settings that differential privacy would override."""
+        return Centre.PREVIOUS_AGGREGATE if self == CenteredClipping() else None
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
-        n, gram = len(cohort), cohort.gram
+        """Take the clipped steps, with the centre held as weights over the updates and the last aggregate."""
+        n = len(cohort)
+        gram = cohort.gram
         centre = np.zeros(n + 1)
         if "started" in memory.overall or self.start == "zero":
             centre[n] = 1
         else:
             centre[:n], _ = geometric_median(Gram(gram.local))  # the anchor stands in as the origin
         for _ in range(self.iterations):
-            gaps = np.sqrt(gram.deviations(centre)[:n])
-            radius = self.radius or np.sort(gaps)[n // 2]
-            step = np.divide(radius, gaps, out=np.ones(n), where=gaps > radius) / n
+            distances = np.sqrt(gram.deviations(centre)[:n])
+            radius = np.sort(distances)[n // 2] if self.radius is None else self.radius
+            step = clipping_factors(distances, radius) / n
             centre *= 1 - step.sum()
             centre[:n] += step
         return Weighted(centre[:n], anchor=centre[n]), memory.noting(started=np.ones(()))

@@ -1,33 +1,48 @@
-"""What releases cost, by Opacus's accountants; and the noise that a budget allows."""
+"""What releases cost in privacy, and the noise that a budget allows.
+
+Two accountants give upper bounds: Rényi's, which is quick, and that of privacy random variables (PRV),
+which is tight. Neither needs torch.
+"""
 
 import math
-import warnings
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-import numpy as np
-from opacus.accountants import PRVAccountant
-from opacus.accountants.analysis import rdp
 from scipy.optimize import brentq
 
 from simeon.errors import SettingError
-from simeon.types import Array
+from simeon.privacy.dp.accountants import GaussianReleases, prv_epsilon, renyi_epsilon
 
-_ORDERS = [*range(2, 65), 96, 128, 192, 256, 384, 512, 1024]  # whole, as the bound for Skellam noise needs
+Distribution = Literal["gaussian", "skellam"]
+EventKind = Literal["gaussian", "skellam", "response"]
+
 _PRECISION = 0.002  # of ε and of the noise, relative
+_PRV_LEAST_EPSILON = 0.001  # below this, the PRV accountant's own error is larger than ε
+_PRV_MOST_EPSILON = 400  # above this, its exponentials overflow
+
+_LEAST_LOG_NOISE = -4
+_MOST_NOISE = 1e7
+_LEAST_EPSILON = 1e-9  # so that its logarithm is finite
+_REFINEMENTS = 8  # of the noise, under the tight bound
+_LARGEST_STEP = 0.3  # in the logarithm of the noise
+_FIRST_SLOPE = -1.5  # a guess at how log ε falls with the logarithm of the noise
+_FLATTEST_SLOPE = -0.3
 
 
 @dataclass(frozen=True, order=True)
 class Event:
-    """`count` releases of one kind.
+    """A number of like releases of private data.
 
-    `noise` is the standard deviation over the sensitivity or, for randomised response, ε itself.
-    `rate` is the chance that a record is in a release, where that is secret.
+    Attributes:
+        kind: Gaussian noise, Skellam noise or randomised response.
+        noise: The standard deviation over the sensitivity or, for randomised response, ε itself.
+        rate: The chance that a record is in a release, where that is secret.
+        count: How many releases there are.
     """
 
-    kind: Literal["gaussian", "skellam", "response"]
+    kind: EventKind
     noise: float
     rate: float = 1.0
     count: int = 1
@@ -37,53 +52,60 @@ class Event:
             raise SettingError(f"{self} is no release")
 
 
-@lru_cache(maxsize=1024)
-def _divergences(noise: float, rate: float) -> Array:
-    return np.asarray(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS))
-
-
 @lru_cache(maxsize=4096)
-def epsilon(events: tuple[Event, ...], delta: float, *, tight: bool = True) -> float:
-    """A bound on the ε of all the events: the lesser of Rényi's and, if `tight`, the PRV's."""
-    pure = sum(event.noise * event.count for event in events if event.kind == "response")
-    if not (noisy := [event for event in events if event.kind != "response"]):
-        return pure
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")  # of a best order at the end of the range, which is still a bound
-        total = sum(_divergences(event.noise, event.rate) * event.count for event in noisy)
-        bound = max(float(rdp.get_privacy_spent(orders=_ORDERS, rdp=total, delta=delta)[0]), 0)
-        if tight and 0.001 < bound < 400 and all(event.kind == "gaussian" for event in noisy):
-            (accountant := PRVAccountant()).history = [(e.noise, e.rate, e.count) for e in noisy]
-            error = _PRECISION * max(bound, 1)
-            with suppress(RuntimeError, ValueError):  # if its arithmetic gives out, the looser bound stands
-                bound = min(bound, float(accountant.get_epsilon(delta, eps_error=error)))
-    return pure + bound
+def epsilon(events: tuple[Event, ...], delta: float) -> float:
+    """Return an upper bound on the ε of all the events together, at that δ."""
+    pure_epsilon = sum(event.noise * event.count for event in events if event.kind == "response")
+    noisy_events = [event for event in events if event.kind != "response" and event.count]
+    if not noisy_events:
+        return pure_epsilon
+    # Skellam noise is drawn so wide that its Rényi divergences are at most those of Gaussian noise.
+    releases = [GaussianReleases(event.noise, event.rate, event.count) for event in noisy_events]
+    bound = renyi_epsilon(releases, delta)
+    all_gaussian = all(event.kind == "gaussian" for event in noisy_events)
+    if all_gaussian and _PRV_LEAST_EPSILON < bound < _PRV_MOST_EPSILON:
+        bound = min(bound, prv_epsilon(releases, delta, error=_PRECISION * max(bound, 1)))
+    return pure_epsilon + bound
 
 
 @lru_cache(maxsize=1024)
-def calibrate(
-    kind: Literal["gaussian", "skellam"], budget: float, delta: float, rate: float, count: int
-) -> float:
-    """Nearly the least noise at which `count` releases keep within the budget."""
+def calibrate(kind: Distribution, budget: float, delta: float, rate: float, count: int) -> float:
+    """Return nearly the least noise at which `count` releases keep within the ε of `budget`.
 
-    def excess(noise: float, tight: bool) -> float:
-        events = (Event(kind, noise, rate, count),)
-        return math.log(
-            max(epsilon(events, delta) if tight else epsilon(events, delta, tight=False), 1e-9) / budget
-        )
+    Raises a SettingError if no noise is enough.
+    """
 
-    if excess(1e7, False) > 0:
+    def log_ratio(spent: float) -> float:
+        return math.log(max(spent, _LEAST_EPSILON) / budget)
+
+    def renyi_excess(log_noise: float) -> float:
+        return log_ratio(renyi_epsilon([GaussianReleases(math.exp(log_noise), rate, count)], delta))
+
+    def tight_excess(noise: float) -> float:
+        return log_ratio(epsilon((Event(kind, noise, rate, count),), delta))
+
+    if renyi_excess(math.log(_MOST_NOISE)) > 0:
         raise SettingError(f"no noise reaches ε = {budget:g} with δ = {delta:g}: raise one of them")
-    safe = math.exp(
-        brentq(lambda x: excess(math.exp(x), False), -4, math.log(1e7), xtol=_PRECISION) + _PRECISION
-    )
-    # The tight bound is slow, so step towards it from there, keeping only noise that it has passed.
-    noise, slope, last = safe, -1.5, excess(safe, True)
-    for _ in range(8):
-        if -3 * _PRECISION < last <= 0:
+    log_noise = brentq(renyi_excess, _LEAST_LOG_NOISE, math.log(_MOST_NOISE), xtol=_PRECISION)
+    return _refine(math.exp(log_noise + _PRECISION), tight_excess)
+
+
+def _refine(safe_noise: float, excess_at: Callable[[float], float]) -> float:
+    """Lower a noise that is known to be safe by the secant method, and return the least that was safe.
+
+    `excess_at` gives the logarithm of ε over the budget. It is slow, so it is called only a few times.
+    """
+    noise = safe_noise
+    slope = _FIRST_SLOPE
+    excess = excess_at(noise)
+    for _ in range(_REFINEMENTS):
+        if -3 * _PRECISION < excess <= 0:
             break
-        step = max(min((-_PRECISION - last) / slope, 0.3), -0.3)
-        noise, before, last = noise * math.exp(step), last, excess(noise * math.exp(step), True)
-        slope = min((last - before) / step, -0.3)
-        safe = min(safe, noise) if last <= 0 else safe
-    return safe
+        step = max(min((-_PRECISION - excess) / slope, _LARGEST_STEP), -_LARGEST_STEP)
+        noise *= math.exp(step)
+        previous_excess = excess
+        excess = excess_at(noise)
+        slope = min((excess - previous_excess) / step, _FLATTEST_SLOPE)
+        if excess <= 0:
+            safe_noise = min(safe_noise, noise)
+    return safe_noise

@@ -12,9 +12,22 @@ from simeon.types import Array
 
 
 def randomise_labels(labels: Array, classes: int, epsilon: float, ledger: Ledger) -> Array:
-    """Each label stays with e^ε times the chance of becoming any one other.
+    """Randomise labels, so that each stays with e^ε times the chance of becoming any one other.
 
     Keep the result: each call costs ε.
+
+    Args:
+        labels: Whole numbers from 0 to `classes` − 1.
+        classes: How many classes there are.
+        epsilon: The ε to spend.
+        ledger: The site's ledger, with a budget at the level "label".
+
+    Returns:
+        The randomised labels.
+
+    Raises:
+        SettingError: If the labels, ε or the budget's level are not as above.
+        RefusalError: If the budget cannot bear ε.
     """
     labels = np.asarray(labels)
     if labels.dtype.kind not in "iu" or not ((labels >= 0) & (labels < classes)).all():
@@ -23,6 +36,8 @@ def randomise_labels(labels: Array, classes: int, epsilon: float, ledger: Ledger
         raise SettingError('randomised labels need ε above zero, and a budget at the level "label"')
     ledger.charge(Event("response", epsilon))
     random = secret_random()
-    changed = random.random(labels.shape) < (classes - 1) / (math.exp(epsilon) + classes - 1)
-    noisy: Array = (labels + changed * random.integers(1, classes, labels.shape)) % classes
-    return noisy
+    chance_of_change = (classes - 1) / (math.exp(epsilon) + classes - 1)
+    is_changed = random.random(labels.shape) < chance_of_change
+    shifts = np.where(is_changed, random.integers(1, classes, labels.shape), 0)
+    randomised: Array = (labels + shifts) % classes
+    return randomised

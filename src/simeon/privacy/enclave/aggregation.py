@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from simeon.aggregation.aggregator import Aggregator, Result
+from simeon.aggregation.evidence import Evidence
 from simeon.aggregation.rules.base import Cohort, Plan, Rule, Weighted
 from simeon.aggregation.rules.memory import Memory
 from simeon.aggregation.rules.names import describe
@@ -38,12 +39,13 @@ class _Spreading(Rule):
         return self._rule.quorum
 
     @property
-    def anchored(self) -> bool:
-        return self._rule.anchored
+    def needs(self) -> Evidence:
+        return self._rule.needs & ~Evidence.REPORTED_COUNTS
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
         # Asking for the Gram matrix also has unsound updates left out, before they are counted or measured.
-        if len(cohort.gram) - self.anchored < self.least_sites:
+        anchors = int(Evidence.PREVIOUS_AGGREGATE in self.needs)
+        if len(cohort.gram) - anchors < self.least_sites:
             raise RefusalError(f"an aggregate needs {self.least_sites} sites, and has {len(cohort)}")
         plan, memory = self._rule.plan(cohort, memory)
         # Not from that matrix: it is taken about a centre that colluders could move far from the others.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simeon.aggregation.evidence import Evidence
 from simeon.aggregation.rules.base import Cohort, Plan, Rule, Weighted, check_choice, shares
 from simeon.aggregation.rules.default import agreement, likeness, voting
 from simeon.aggregation.rules.default.voting import Electorate
@@ -30,6 +31,7 @@ class Simeon(Rule):
     """
 
     name = "simeon"
+    needs = Evidence.GRAM
     without: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -37,10 +39,6 @@ class Simeon(Rule):
         for step in steps:
             check_choice("a step", step, *REASONS)
         object.__setattr__(self, "without", tuple(steps))
-
-    @property
-    def spreads(self) -> bool:
-        return True
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
         n, gram = len(cohort), cohort.gram

@@ -1,0 +1,28 @@
+"""The words in which a rule says what it needs of a round's updates, and a privacy mode what it can give."""
+
+from enum import Flag, auto
+
+
+class Evidence(Flag):
+    """What a rule needs of a round's updates. Join several with `|`.
+
+    Every rule is also told the clients' ids and their declared sizes.
+    """
+
+    SUM = auto()
+    """The updates' sum, weighted by size. A rule that needs no more is FedAvg: a mode that gives no more
+    takes that mean itself, and does not ask for the rule's plan."""
+    GRAM = auto()
+    """The updates' inner products, and then one sum of several updates under weights of the rule's choice."""
+    PREVIOUS_AGGREGATE = auto()
+    """The last round's aggregate (zero at first): an extra last update in the Gram matrix, and the plan's
+    `anchor`."""
+    SINGLE_UPDATES = auto()
+    """The updates one by one: to rank each coordinate's values, or to return one update alone."""
+    REPORTED_COUNTS = auto()
+    """The clients' own counts of their examples, as their sizes. No robust rule may believe them. A mode
+    that cannot give them gives the declared sizes, so a rule is never refused for these."""
+
+    def missing_from(self, given: "Evidence") -> "Evidence":
+        """Return the part of this evidence that is not given, and that a rule cannot do without."""
+        return self & ~given & ~Evidence.REPORTED_COUNTS
