@@ -17,10 +17,11 @@ from support import assert_same_model, state_dicts
 
 import simeon
 from simeon.arrays.files import read_model
-from simeon.cli import file_round as module
+from simeon.cli import file_round
 
 
 def as_torch(model):
+    """Return the model as a PyTorch state dict."""
     return {name: torch.from_numpy(array) for name, array in model.items()}
 
 
@@ -39,6 +40,7 @@ LOAD = {
 
 
 def write_sites(models, endings=(".safetensors",)):
+    """Write each site's model, taking the endings in turn, and return the paths."""
     paths = [f"{site}{endings[i % len(endings)]}" for i, site in enumerate(models)]
     for path, model in zip(paths, models.values(), strict=True):
         SAVE[Path(path).suffix](model, path)
@@ -47,7 +49,8 @@ def write_sites(models, endings=(".safetensors",)):
 
 @pytest.mark.parametrize("ending", LOAD)
 def test_files_of_every_kind_give_the_librarys_result(command, ending):
-    models, base = state_dicts(0), state_dicts(1)["site-0"]
+    models = state_dicts(0)
+    base = state_dicts(1)["site-0"]
     save_file(base, "global.safetensors")
     done = command(
         "aggregate", *write_sites(models, list(SAVE)), "--base", "global.safetensors", "-o", f"next{ending}"
@@ -74,16 +77,20 @@ def test_bfloat16_and_tied_weights(command):
 
 
 class Trap:
+    """Makes a folder if it is ever unpickled."""
+
     def __reduce__(self):
         return os.mkdir, ("sprung",)
 
 
 def lying_safetensors(path):
+    """Write a header that promises a huge tensor, and no data."""
     header = json.dumps({"w": {"dtype": "F32", "shape": [10**15], "data_offsets": [0, 4 * 10**15]}}).encode()
     path.write_bytes(struct.pack("<Q", len(header)) + header)
 
 
 def lying_npz(path):
+    """Write an archive whose one entry promises a huge array, and has no data."""
     with zipfile.ZipFile(path, "w") as archive, archive.open("w.npy", "w") as entry:
         np.lib.format.write_array_header_1_0(
             entry, {"descr": "<f4", "fortran_order": False, "shape": (10**15,)}
@@ -91,6 +98,7 @@ def lying_npz(path):
 
 
 def truncated(path):
+    """Write a model, and cut off its end."""
     SAVE[path.suffix](state_dicts(0)["site-0"], path)
     path.write_bytes(path.read_bytes()[:-30])
 
@@ -183,7 +191,8 @@ def test_a_failed_write_keeps_the_old_output_and_state(command, monkeypatch):
 
 
 def test_a_file_that_changes_meanwhile_is_refused(command, monkeypatch):
-    files, read = write_sites(state_dicts(0)), module.read_replies
+    files = write_sites(state_dicts(0))
+    read = file_round.read_replies
 
     def read_then_swap(paths):
         replies = read(paths)
@@ -191,7 +200,7 @@ def test_a_file_that_changes_meanwhile_is_refused(command, monkeypatch):
             file.write(b"0")
         return replies
 
-    monkeypatch.setattr(module, "read_replies", read_then_swap)
+    monkeypatch.setattr(file_round, "read_replies", read_then_swap)
     assert "changed while it was being read" in command("aggregate", *files, "-o", "next.npz").err
 
 

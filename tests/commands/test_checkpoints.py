@@ -33,10 +33,12 @@ NESTINGS = {
 
 
 def filled(value):
+    """Return a state dict whose one tensor holds this value throughout."""
     return {"w": torch.full((4,), float(value))}
 
 
 def save(contents, path, metadata=None):
+    """Write a file of the kind that its ending names, and return its path."""
     if path.endswith(".safetensors"):
         safetensors.torch.save_file(contents, path, metadata)
     else:
@@ -50,6 +52,7 @@ def sites(ending=".pt", metadata=None, **more):
 
 
 def header(path):
+    """Return the metadata of a safetensors file."""
     with safe_open(path, "numpy") as file:
         return file.metadata()
 

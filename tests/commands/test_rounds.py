@@ -36,6 +36,7 @@ def aggregate(command):
 
 
 def sites(seed):
+    """Write the sites' files for that seed, and return their paths."""
     Path(f"round-{seed}").mkdir(exist_ok=True)
     for site, model in state_dicts(seed).items():
         save_file(model, f"round-{seed}/{site}.safetensors")
@@ -43,10 +44,12 @@ def sites(seed):
 
 
 def stored():
+    """Return the bytes of each file in the working folder."""
     return {path.name: path.read_bytes() for path in Path().iterdir() if path.is_file()}
 
 
 def restore(files):
+    """Put back the files that `stored` returned, and no others."""
     for name in stored():
         Path(name).unlink()
     for name, content in files.items():
@@ -54,6 +57,7 @@ def restore(files):
 
 
 def banned():
+    """Return the sites that the state file bans."""
     return simeon.Aggregator.load("state").snapshot()[0]["banned"]
 
 

@@ -33,7 +33,8 @@ def site(count=100, train=None, **metrics):
     return SimpleNamespace(count=count, metrics=metrics, train=train or (lambda number, model: model))
 
 
-def trained(node, number, model):
+def train_honestly(node, number, model):
+    """Return the model after a node's honest round: each weight grows by about one."""
     noise = np.random.default_rng([node, number]).normal(size=40) / 4
     return {name: (array + 1 + noise[: len(array)]).astype(array.dtype) for name, array in model.items()}
 
@@ -43,11 +44,11 @@ def by_messages(sites, robust=True, function=None, rounds=1, **options):
 
     def respond(message):
         node = message.metadata.dst_node_id
-        own = sites[node - FIRST]
-        content = RecordDict({"stats": MetricRecord({"num-examples": own.count, **own.metrics})})
+        sender = sites[node - FIRST]
+        content = RecordDict({"stats": MetricRecord({"num-examples": sender.count, **sender.metrics})})
         if message.metadata.message_type == "train":
             number = message.content["config"]["server-round"]
-            model = own.train(number, trained(node, number, read_arrays(message.content["arrays"])))
+            model = sender.train(number, train_honestly(node, number, read_arrays(message.content["arrays"])))
             if model is None:
                 return None
             content["arrays"] = write_arrays(model)
@@ -73,17 +74,19 @@ def by_messages(sites, robust=True, function=None, rounds=1, **options):
 def by_proxies(sites, robust=True, function=None, rounds=1, **options):
     """Run the older interface."""
 
-    def proxy(node, own):
+    def proxy(node, sender):
         def fit(instructions, **_):
             number = instructions.config["round"]
             arrays = parameters_to_ndarrays(instructions.parameters)
             model = dict(zip(list(START)[-len(arrays) :], arrays, strict=True))
-            sent = list(own.train(number, trained(node, number, model)).values())
-            return FitRes(Status(Code.OK, ""), ndarrays_to_parameters(sent), own.count, dict(own.metrics))
+            sent = list(sender.train(number, train_honestly(node, number, model)).values())
+            return FitRes(
+                Status(Code.OK, ""), ndarrays_to_parameters(sent), sender.count, dict(sender.metrics)
+            )
 
         def evaluate(*_, **__):
             return EvaluateRes(
-                Status(Code.OK, ""), own.metrics.get("loss", 1.0), own.count, dict(own.metrics)
+                Status(Code.OK, ""), sender.metrics.get("loss", 1.0), sender.count, dict(sender.metrics)
             )
 
         return SimpleNamespace(cid=str(node), fit=fit, evaluate=evaluate)
@@ -96,8 +99,8 @@ def by_proxies(sites, robust=True, function=None, rounds=1, **options):
         **dict.fromkeys(["min_fit_clients", "min_evaluate_clients", "min_available_clients"], 1) | options,
     )
     manager = SimpleClientManager()
-    for node, own in enumerate(sites, FIRST):
-        manager.register(proxy(node, own))
+    for node, sender in enumerate(sites, FIRST):
+        manager.register(proxy(node, sender))
     server = Server(client_manager=manager, strategy=strategy)
     history, _ = server.fit(rounds, None)
     evaluate = {name: values[-1][1] for name, values in history.metrics_distributed.items()}
@@ -113,30 +116,34 @@ def by_proxies(sites, robust=True, function=None, rounds=1, **options):
 
 @pytest.fixture(params=[by_messages, by_proxies])
 def run(request):
+    """Run a federation under each of Flower's two interfaces."""
     return request.param
 
 
 @pytest.fixture
 def warnings(caplog):
+    """Capture the warnings in Flower's log."""
     caplog.set_level(logging.WARNING, "flwr")
     return caplog
 
 
 def summary(reports):
+    """Aggregate metrics as a user might, with more than a mean."""
     total = sum(count for count, _ in reports)
     return {
         "total": total,
-        "sum": sum(own["x"] for _, own in reports),
-        "least": min(own["x"] for _, own in reports),
-        "mean": sum(count * own["x"] for count, own in reports) / total,
+        "sum": sum(metrics["x"] for _, metrics in reports),
+        "least": min(metrics["x"] for _, metrics in reports),
+        "mean": sum(count * metrics["x"] for count, metrics in reports) / total,
     }
 
 
 def assert_has_fedavgs_metrics(ours, theirs):
+    """Assert that our run has each of the figures of FedAvg's run."""
     assert theirs.evaluate
-    for found, expected in ((ours.train, theirs.train), (ours.evaluate, theirs.evaluate)):
+    for actual, expected in ((ours.train, theirs.train), (ours.evaluate, theirs.evaluate)):
         for name, value in expected.items():
-            assert found[name] == pytest.approx(value, rel=1e-12)
+            assert actual[name] == pytest.approx(value, rel=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +243,7 @@ def test_a_function_gets_the_replies_as_they_were_sent():
     def respond(message):
         node = message.metadata.dst_node_id
         records = {
-            "weights": write_arrays(trained(node, 1, START)),
+            "weights": write_arrays(train_honestly(node, 1, START)),
             "stats": MetricRecord({"num-examples": node**3, "scores": [0.5] * min(node, 4)}),
             "times": MetricRecord({"seconds": node}),
             "info": ConfigRecord({"site": f"hospital {node}"}),
@@ -258,7 +265,7 @@ def test_the_older_interface_adds_nothing_to_a_reply_and_takes_nothing():
     seen = []
     sites = [site(5, loss=1.0, auc=0.5), site(6, auc="undefined"), site(7, auc=0.6), site(800, name="x")]
     by_proxies(sites, function=lambda reports: seen.append(sorted(reports)) or {})
-    assert seen == [[(own.count, own.metrics) for own in sites]] * 2
+    assert seen == [[(sender.count, sender.metrics) for sender in sites]] * 2
 
 
 def test_lists_are_averaged_as_by_fedavg():
@@ -305,7 +312,7 @@ def test_a_believable_lie_moves_the_average_but_not_the_median(run):
 
 def test_a_reply_that_breaks_the_function_is_left_out_but_its_own_errors_are_raised(run, warnings):
     ours = run([*HONEST, site(val_acc=0.7, loss=2.0)], function=summary)
-    assert ours.train["total"] == ours.evaluate["total"] == sum(own.count for own in HONEST)
+    assert ours.train["total"] == ours.evaluate["total"] == sum(sender.count for sender in HONEST)
     assert f"Node {LAST} was left out of your metrics function" in warnings.text
     with pytest.raises(KeyError, match="misspelt"):
         run(HONEST, function=lambda reports: reports[0][1]["misspelt"])
@@ -340,19 +347,20 @@ def test_a_banned_node_has_no_say_in_the_metrics(run):
 def test_one_or_two_nodes_train_as_under_fedavg_and_are_told_so(run, counts, rule, warnings):
     sites = [site(count) for count in counts]
     ours = run(sites, rounds=2, rule=rule)
-    for found, expected in zip(ours.model, run(sites, robust=False, rounds=2).model, strict=True):
-        assert_allclose(found, expected, rtol=1e-5)
+    for actual, expected in zip(ours.model, run(sites, robust=False, rounds=2).model, strict=True):
+        assert_allclose(actual, expected, rtol=1e-5)
     entry = ours.strategy.record.rounds[-1]
     assert list(entry.weights.values()) == pytest.approx(np.divide(counts, sum(counts)))
     assert ("not robust" in (entry.note or "")) == ("not robust" in warnings.text) == (rule != "mean")
 
 
-def poisoned(number, model):
+def poison(number, model):
+    """Return a model of NaNs."""
     return {name: array * math.nan for name, array in model.items()}
 
 
 def test_two_nodes_are_still_screened(run):
-    ours = run([site(), site(train=poisoned)])
+    ours = run([site(), site(train=poison)])
     assert_allclose(ours.model[1], run([site()], robust=False).model[1], rtol=1e-6)
     assert "NaN" in ours.strategy.record.rounds[0].rejected["12"]
 
@@ -360,8 +368,8 @@ def test_two_nodes_are_still_screened(run):
 @pytest.mark.parametrize(
     ("sites", "options", "cause"),
     [
-        ([site(train=poisoned)] * 4, {}, "holds NaN"),
-        ([site(train=poisoned)], {}, "no node sent a valid model.*holds NaN"),
+        ([site(train=poison)] * 4, {}, "holds NaN"),
+        ([site(train=poison)], {}, "no node sent a valid model.*holds NaN"),
         ([site(train=lambda *_: None)] * 3, {}, "did not reply"),
         ([site(train=lambda *_: {})] * 3, {}, "was left out"),
         ([site(train=lambda _, model: {name: a[:5] for name, a in model.items()})] * 3, {}, "shape"),
@@ -392,6 +400,7 @@ def test_a_run_that_only_evaluates_is_no_failure():
 
 
 def head_only(scale=1):
+    """Return a site that sends only its trainable tensor, times `scale`."""
     return site(train=lambda _, model: {"head": scale * model["head"]})
 
 
@@ -413,7 +422,7 @@ def test_a_minority_cannot_change_the_tensors_that_stay():
 
 
 def tied_head():
-    """With an untied bias that is frozen at zero, beside one that is trained from zero."""
+    """Return a tied head with an untied bias frozen at zero, beside one that is trained from zero."""
     network = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9), nn.BatchNorm1d(9))
     network[1].weight = network[0].weight
     nn.init.zeros_(network[1].bias).requires_grad_(False)
@@ -421,6 +430,7 @@ def tied_head():
 
 
 def tied_head_and_bias():
+    """Return a language model whose decoder shares its weight and its bias."""
     head = nn.ModuleDict({"decoder": nn.Linear(4, 9)})
     network = nn.ModuleDict({"words": nn.Embedding(9, 4), "norm": nn.LayerNorm(4), "head": head})
     head.decoder.weight = network.words.weight
@@ -429,11 +439,13 @@ def tied_head_and_bias():
 
 
 def shared_block():
+    """Return a network that applies one block twice."""
     block = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
     return nn.Sequential(nn.Linear(4, 4), block, block, nn.LayerNorm(4))
 
 
 def halves_that_share_their_embedding():
+    """Return a trained half and a frozen half with one embedding."""
     words = nn.Embedding(9, 4)
     halves = [nn.Sequential(words, nn.Linear(4, 4), nn.LayerNorm(4)) for _ in range(2)]
     halves[1][1:].requires_grad_(False)
@@ -441,16 +453,19 @@ def halves_that_share_their_embedding():
 
 
 def cloned_layers():
+    """Return a frozen layer below a trained one that starts equal to it."""
     layer = nn.Linear(4, 4)
     return nn.Sequential(copy.deepcopy(layer).requires_grad_(False), layer)
 
 
 def student_and_teacher():
+    """Return a trained layer beside a frozen copy."""
     student = nn.Linear(4, 4)
     return nn.ModuleDict({"student": student, "teacher": copy.deepcopy(student).requires_grad_(False)})
 
 
 def shared_throughout():
+    """Return a network that is one layer applied twice."""
     return nn.Sequential(*[nn.Linear(4, 4)] * 2)
 
 
@@ -470,24 +485,25 @@ def test_nodes_that_return_their_parameters_train_tied_ones_and_no_others(make, 
     torch.manual_seed(0)
     start = make()
 
-    def loaded(arrays):
+    def load(arrays):
         network = copy.deepcopy(start)
         network.load_state_dict(arrays.to_torch_state_dict(), strict=whole)
         return network
 
     def respond(message):
-        parameters = loaded(message.content["arrays"]).named_parameters()
-        sent = {name: own.detach() + 0.1 for name, own in parameters if own.requires_grad}
+        parameters = load(message.content["arrays"]).named_parameters()
+        sent = {name: tensor.detach() + 0.1 for name, tensor in parameters if tensor.requires_grad}
         return Message(RecordDict({"arrays": ArrayRecord(sent)}), reply_to=message)
 
     grid = MemoryGrid(dict.fromkeys([2, 3, 4], respond))
     result = RobustStrategy(fraction_evaluate=0).start(grid, ArrayRecord(start.state_dict()), 3)
-    found = loaded(result.arrays).state_dict()
+    actual = load(result.arrays).state_dict()
     for name, before in start.state_dict(keep_vars=True).items():
-        assert_allclose(found[name], before.detach() + 0.3 * before.requires_grad, atol=1e-5, err_msg=name)
+        assert_allclose(actual[name], before.detach() + 0.3 * before.requires_grad, atol=1e-5, err_msg=name)
 
 
 def answer_with_ones(message):
+    """Reply with a model of three ones."""
     return Message(RecordDict({"arrays": ArrayRecord([np.ones(3)])}), reply_to=message)
 
 

@@ -23,18 +23,20 @@ class SuperLink(HttpGrid):
         self.pull = pull
 
     def push_messages(self, messages):
+        """Keep the messages, and use each one's node as its id."""
         self.sent = {message.metadata.dst_node_id: message for message in messages}
         self.pushed = time.monotonic()
         return list(map(str, self.sent))
 
     def pull_messages(self, message_ids):
+        """Return the reply of the node that `pull` names, if it names one."""
         (identifier,) = message_ids
         node = self.pull(int(identifier), time.monotonic() - self.pushed)
         return [Message(RecordDict(), reply_to=self.sent[node])] if node else []
 
 
 def collect(pull, nodes, timeout):
-    """By node, whether its reply is sound."""
+    """Send each node a message, and return by node whether its reply is sound."""
     link = grid.make_fault_tolerant(SuperLink(pull))
     sent = [Message(RecordDict(), node, "train") for node in range(1, nodes + 1)]
     return {
@@ -50,8 +52,8 @@ def test_hundreds_of_instant_replies_are_all_collected(timeout):
 
 def test_replies_just_before_the_deadline_are_collected_and_silence_is_not_awaited():
     start = time.monotonic()
-    found = collect(lambda node, seconds: node if node > 1 and seconds > 0.69 else None, 200, 0.7)
-    assert set(found) == set(range(2, 201))
+    replies = collect(lambda node, seconds: node if node > 1 and seconds > 0.69 else None, 200, 0.7)
+    assert set(replies) == set(range(2, 201))
     assert time.monotonic() - start < grid.GRACE_SECONDS
 
 
@@ -99,10 +101,10 @@ def test_replies_cannot_crash_stall_or_impersonate(monkeypatch):
     assert collect(pull, 4, 0.5) == {1: True, 2: False, 4: True}
 
 
-def test_a_carriers_message_outlives_the_last_look_for_its_reply():
+def test_a_transports_message_outlives_the_last_look_for_its_reply():
     looks = []
     link = SuperLink(lambda *_: looks.append(time.time()))
-    carrier = GridTransport(link, lambda: {"site": 7}, "app", 0.3)
-    carrier.exchange([parties.Message("coordinator", "site", 1, "train")])
+    transport = GridTransport(link, lambda: {"site": 7}, "app", 0.3)
+    transport.exchange([parties.Message("coordinator", "site", 1, "train")])
     metadata = link.sent[7].metadata
     assert metadata.created_at + 0.3 <= looks[-1] < metadata.created_at + metadata.ttl

@@ -18,6 +18,7 @@ ROUNDS = [Round(number, {"a": 0.25, "b": 0.75}, metrics={"accuracy": number / 10
 
 @pytest.fixture
 def path(tmp_path):
+    """Write a record of `ROUNDS`, and return its path."""
     path = tmp_path / "run/simeon/record.jsonl"
     path.parent.mkdir(parents=True)
     Record({"rule": "simeon"}, ROUNDS).write(path)

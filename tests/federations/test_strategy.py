@@ -26,12 +26,15 @@ BAD = 2**63 + 5  # node ids are unsigned
 
 
 def step(node, model, number, sign=1):
+    """Return the model after a node's round: each weight grows by about `sign`."""
     noise = np.random.default_rng([node, number]).normal(size=(8, 25))
-    moved = model["w"] + sign * (1 + noise / 2).astype(np.float32)
-    return {"steps": model["steps"] + 1, "t": model["t"], "w": moved}
+    weights = model["w"] + sign * (1 + noise / 2).astype(np.float32)
+    return {"steps": model["steps"] + 1, "t": model["t"], "w": weights}
 
 
 def client(node, spoil=lambda content: None, sign=1):
+    """Return a node that trains and evaluates, and lets `spoil` alter its reply."""
+
     def respond(message):
         metrics = MetricRecord(
             {"accuracy": 0.7 + node % 10 / 100, "recall": [0.5, 0.6], "num-examples": 90 + node % 10}
@@ -49,18 +52,21 @@ def client(node, spoil=lambda content: None, sign=1):
 
 
 def run(strategy, bad=None, rounds=1, honest=10, **options):
+    """Train with some honest nodes and, if given, the node `bad`."""
     nodes = ({BAD: bad} if bad else {}) | {node: client(node) for node in range(10, 10 + honest)}
     return strategy.start(MemoryGrid(nodes), write_arrays(START), rounds, **options)
 
 
 def npy(shape, descr="<f4", data=b""):
-    np.lib.format.write_array_header_1_0(
-        file := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape}
-    )
+    """Return a file in NumPy's format whose header need not fit its data."""
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
     return file.getvalue() + data
 
 
 def tensor(value, name="w"):
+    """Return a function that puts this array, or these bytes, into a reply."""
+
     def spoil(content):
         if "arrays" in content:
             raw = isinstance(value, bytes)
@@ -72,7 +78,8 @@ def tensor(value, name="w"):
 
 
 def test_the_mean_is_flowers_fedavg():
-    ours, theirs = run(RobustStrategy(rule="mean"), rounds=2), run(FedAvg(), rounds=2)
+    ours = run(RobustStrategy(rule="mean"), rounds=2)
+    theirs = run(FedAvg(), rounds=2)
     assert list(ours.arrays) == list(START)
     assert ours.arrays["steps"].numpy().dtype == np.int64
     for name in START:
@@ -84,12 +91,14 @@ def test_the_mean_is_flowers_fedavg():
 
 @pytest.mark.parametrize("rule", EVERY_RULE)
 def test_every_rule_gives_the_librarys_result(rule):
-    strategy, library, model = RobustStrategy(rule=rule, f=1), simeon.Aggregator(rule, f=1), START
-    found = run(strategy, client(BAD, sign=-3), rounds=3)
+    strategy = RobustStrategy(rule=rule, f=1)
+    library = simeon.Aggregator(rule, f=1)
+    model = START
+    result = run(strategy, client(BAD, sign=-3), rounds=3)
     for number in (1, 2, 3):
         sent = {n: step(n, model, number, -3 if n == BAD else 1) for n in [*range(10, 20), BAD]}
         model = library.aggregate(sent, base=model, examples={n: 90 + n % 10 for n in sent}).value
-    assert_allclose(found.arrays["w"].numpy(), model["w"], atol=1e-5)
+    assert_allclose(result.arrays["w"].numpy(), model["w"], atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -114,11 +123,12 @@ def test_every_rule_gives_the_librarys_result(rule):
 )
 @pytest.mark.parametrize("rule", ["simeon", "mean", "median"])
 def test_a_bad_model_is_left_out_and_named(spoil, reason, rule):
-    found = run(strategy := RobustStrategy(rule=rule), client(BAD, spoil))
+    strategy = RobustStrategy(rule=rule)
+    result = run(strategy, client(BAD, spoil))
     clean = run(RobustStrategy(rule=rule))
     assert reason in strategy.record.rounds[0].rejected[str(BAD)]
-    assert found.arrays["w"].data == clean.arrays["w"].data
-    assert dict(found.train_metrics_clientapp[1]) == dict(clean.train_metrics_clientapp[1])
+    assert result.arrays["w"].data == clean.arrays["w"].data
+    assert dict(result.train_metrics_clientapp[1]) == dict(clean.train_metrics_clientapp[1])
 
 
 def test_dead_and_silent_nodes_are_named():
@@ -128,13 +138,15 @@ def test_dead_and_silent_nodes_are_named():
         return reply
 
     for bad, reason in ((dead, "it went offline"), (lambda _: None, "it did not reply")):
-        run(strategy := RobustStrategy(), bad)
+        strategy = RobustStrategy()
+        run(strategy, bad)
         assert strategy.record.rounds[0].rejected == {str(BAD): reason}
 
 
 def test_sampling_is_fedavgs_but_never_below_quorum():
     for fraction, asked in ((0.5, 5), (0.1, 3)):
-        run(strategy := RobustStrategy(fraction, fraction_evaluate=0.0))
+        strategy = RobustStrategy(fraction, fraction_evaluate=0.0)
+        run(strategy)
         assert len(strategy.record.rounds[0].weights) == asked
 
 
@@ -143,7 +155,8 @@ def test_the_record_report_and_state_are_written_and_never_overwritten(command):
         return MetricRecord({"loss": 5.0 - number})
 
     for _ in range(2):
-        run(strategy := RobustStrategy(output="out"), client(BAD, sign=-1), rounds=3, evaluate_fn=central)
+        strategy = RobustStrategy(output="out")
+        run(strategy, client(BAD, sign=-1), rounds=3, evaluate_fn=central)
     record = Record.read(Path("out/simeon/record.jsonl"))
     assert record.rounds == strategy.record.rounds == Record.read(Path("out/simeon-2/record.jsonl")).rounds
     assert record.curve("central loss") == {1: 4, 2: 3, 3: 2}
@@ -169,7 +182,8 @@ def test_replies_are_read_in_place_whatever_their_form(random):
 
 
 def test_damaged_bytes_give_an_array_or_a_refusal(random):
-    whole, refused = Array(np.arange(6.0).reshape(2, 3)).data, 0
+    whole = Array(np.arange(6.0).reshape(2, 3)).data
+    refused = 0
     for _ in range(3000):
         data = bytearray(whole)
         data[random.integers(128)] = random.integers(256)
@@ -180,7 +194,9 @@ def test_damaged_bytes_give_an_array_or_a_refusal(random):
     assert refused > 2000
 
 
-def old_client(node, sign=1, count=100, garble=False):
+def legacy_client(node, sign=1, count=100, garble=False):
+    """Return a client proxy for the older interface."""
+
     def fit(instructions, **_):
         model = dict(zip(START, parameters_to_ndarrays(instructions.parameters), strict=True))
         trained = step(node, model, instructions.config["round"], sign)
@@ -206,12 +222,13 @@ def test_the_older_interface(tmp_path):
     )
     manager = SimpleClientManager()
     for proxy in [
-        old_client(1, sign=-9, count=10**12),
-        old_client(2, garble=True),
-        *map(old_client, range(3, 11)),
+        legacy_client(1, sign=-9, count=10**12),
+        legacy_client(2, garble=True),
+        *map(legacy_client, range(3, 11)),
     ]:
         manager.register(proxy)
-    history, _ = (server := Server(client_manager=manager, strategy=strategy)).fit(3, None)
+    server = Server(client_manager=manager, strategy=strategy)
+    history, _ = server.fit(3, None)
     assert parameters_to_ndarrays(server.parameters)[0].mean() == pytest.approx(3, abs=0.1)
     assert history.losses_distributed[-1] == (3, 2.0)
     assert history.metrics_distributed["accuracy"][-1] == (3, pytest.approx(0.8))

@@ -16,7 +16,9 @@ START, *CHANGES = federation(0, 6, 20) / 100
 
 
 def follow(server):
-    model, moments = {"w": START}, {}
+    """Return the weights after the optimiser has followed each of `CHANGES`."""
+    model = {"w": START}
+    moments = {}
     for change in CHANGES:
         model, moments = server.step(model, {"w": model["w"] + change}, moments)
     return model["w"]
@@ -35,7 +37,8 @@ def follow(server):
     ],
 )
 def test_agrees_with_flower(server, strategy, settings):
-    theirs, model = strategy(initial_parameters=ndarrays_to_parameters([START]), **settings), START
+    theirs = strategy(initial_parameters=ndarrays_to_parameters([START]), **settings)
+    model = START
     for round, change in enumerate(CHANGES, 1):
         reply = FitRes(None, ndarrays_to_parameters([model + change]), 1, {})
         (model,) = parameters_to_ndarrays(theirs.aggregate_fit(round, [(None, reply)], [])[0])

@@ -28,6 +28,7 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    """Run the command. An error that the user can act on is printed with no traceback, and exits with 1."""
     # PyTorch's idle threads would spin, and on a busy machine make a small model ten times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
