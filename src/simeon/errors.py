@@ -1,4 +1,4 @@
-"""Every refusal that Simeon makes."""
+"""The exceptions that Simeon raises when it refuses something."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from difflib import get_close_matches
@@ -9,15 +9,15 @@ class SimeonError(Exception):
 
 
 class SettingError(SimeonError, ValueError):
-    """A setting that cannot work, or an input past a stated limit."""
+    """A setting cannot work, or an input is past a stated limit."""
 
 
 class ModelError(SimeonError, ValueError):
-    """Something that is not a usable model."""
+    """Something that was given as a model is not a usable one."""
 
 
 class FileError(SimeonError):
-    """A file that cannot be read or written."""
+    """A file cannot be read or written."""
 
 
 class RefusalError(SimeonError):
@@ -37,11 +37,15 @@ class TaskError(SimeonError):
 
 
 class RoundError(SimeonError):
-    """A real federation's round that too few parties could take part in."""
+    """Too few parties could take part in a round of a real federation."""
 
 
 class QuorumError(SimeonError, ValueError):
-    """Too few valid replies for the rule. `rejected` says why the others were left out."""
+    """There are too few valid replies for the rule.
+
+    Attributes:
+        rejected: Why each of the other replies was left out, by client.
+    """
 
     def __init__(self, message: str, rejected: Mapping[Hashable, str] | None = None) -> None:
         super().__init__(message)
@@ -49,14 +53,16 @@ class QuorumError(SimeonError, ValueError):
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
-    """The message for a name that is probably misspelt."""
+    """Return the message for a name that is not among the `known` ones, with the likeliest correction.
+
+    `what` is the kind of thing that it should have named, such as "rule".
+    """
     known = list(known)
-    close = get_close_matches(str(name).lower(), known, n=1)
-    hint = (
-        f"did you mean {close[0]!r}?"
-        if close
-        else f"choose from {', '.join(known)}"
-        if known
-        else "it has none"
-    )
+    close_matches = get_close_matches(str(name).lower(), known, n=1)
+    if close_matches:
+        hint = f"did you mean {close_matches[0]!r}?"
+    elif known:
+        hint = f"choose from {', '.join(known)}"
+    else:
+        hint = "it has none"
     return f"unknown {what} {name!r:.80}; {hint}"

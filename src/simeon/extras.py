@@ -7,7 +7,7 @@ from simeon.errors import SimeonError
 
 
 def require(module: str, extra: str) -> Any:
-    """Import a module, or say which extra brings what it lacks."""
+    """Import a module and return it. Raises SimeonError, naming the extra to install, if it needs that."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

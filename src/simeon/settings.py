@@ -4,6 +4,6 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Settings(BaseModel):
-    """Frozen, with no unknown keys and no silent conversions."""
+    """A frozen table of settings. It refuses unknown keys, values of the wrong type, NaN and infinities."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shutil
+import stat
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,16 +23,22 @@ from simeon.types import Array
 
 PathLike = str | os.PathLike[str]
 Contents = tuple[dict[str, Any], dict[str, Array]]
+"""The header and the arrays of a stored file."""
+
+_DIGEST_DIGITS = 16  # hexadecimal
+_OWNER_ONLY_MODE = 0o600
+_DEFAULT_MODE = 0o666  # less the umask
+_SUSPECT_BLANK_SHARE = 0.25  # of a file's bytes; a shorter blank end is taken for honest zeros
 
 
 def beside(path: PathLike, ending: str) -> Path:
-    """A hidden file that belongs to the one at `path`, whichever link names that."""
+    """Return the path of a hidden file that belongs to the one at `path`, whichever link names that."""
     target = Path(os.path.realpath(path))
     return target.with_name(f".{target.name}.{ending}")
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:
-    """What differs once a file has been written to or replaced."""
+    """Return numbers that change when a file is written to or replaced. Raises FileError if it is gone."""
     try:
         status = path.stat()
     except OSError as error:
@@ -41,10 +48,10 @@ def stamp_of(path: Path) -> tuple[int, ...]:
 
 
 def digest_of(path: Path) -> str:
-    """The first 64 bits of a file's SHA-256."""
+    """Return the first 64 bits of a file's SHA-256, in hexadecimal. Raises FileError if it is unreadable."""
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_DIGITS]
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
 
@@ -55,6 +62,8 @@ def locked(path: PathLike) -> Iterator[None]:
 
     Hold it from reading a file until its replacement is written. The file need not exist, but its folder
     must. A process that dies gives up its locks. Locking a file twice in one thread is an error.
+
+    Raises FileError if the lock cannot be made.
     """
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
@@ -62,10 +71,10 @@ def locked(path: PathLike) -> Iterator[None]:
     marker = beside(target, "lock")
     lock = FileLock(marker)
     try:
-        held = lock.acquire()
+        acquired_lock = lock.acquire()
     except OSError as error:
         raise FileError(f"cannot lock {path}: {error.strerror}") from error
-    with held:
+    with acquired_lock:
         try:
             yield
         finally:
@@ -79,16 +88,17 @@ def occupied(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held = lock.acquire(timeout=0)
+        acquired_lock = lock.acquire(timeout=0)
     except Timeout:
         raise FileError(f"another process is writing to {folder}") from None
     except OSError as error:
         raise FileError(f"cannot write to {folder}: {error.strerror}") from error
-    with held:
+    with acquired_lock:
         yield
 
 
-def _install(scratch: Path, path: PathLike, mode: int) -> None:
+def _move_into_place(scratch: Path, path: PathLike, mode: int) -> None:
+    """Rename a file over `path`, and wait until both its bytes and its new name are on disk."""
     target = Path(os.path.realpath(path))
     with scratch.open("r+b") as file:
         os.fsync(file.fileno())
@@ -104,20 +114,26 @@ def _install(scratch: Path, path: PathLike, mode: int) -> None:
 def replacing(path: PathLike, private: bool = False, along_with: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` once it is safely on disk.
 
+    A `private` file can be read only by its owner. Any other keeps the permissions of the one it replaces.
+    Raises FileError if the file cannot be written.
+
     `along_with` is a second file, which the caller has locked and replaces meanwhile. It is put back as it
     was unless `path` is replaced too: at once after an error, and by `recover` after a crash.
     """
     scratch = beside(path, f"{secrets.token_hex(4)}.part")
     try:
-        scratch.touch(0o600 if private else 0o666)
-        mode = (Path(path) if Path(path).exists() and not private else scratch).stat().st_mode
-        scratch.chmod(mode | 0o200)  # a private file stays private, also while it is written
+        scratch.touch(_OWNER_ONLY_MODE if private else _DEFAULT_MODE)
+        keeps_mode = Path(path).exists() and not private
+        mode_source = Path(path) if keeps_mode else scratch
+        mode = mode_source.stat().st_mode
+        scratch.chmod(mode | stat.S_IWUSR)  # a private file stays private, also while it is written
         if along_with is not None:
             _prepare_undo(along_with, scratch)
         yield scratch
-        _install(scratch, path, mode)
+        _move_into_place(scratch, path, mode)
     except (OSError, SafetensorError) as error:
-        raise FileError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+        cause = getattr(error, "strerror", None) or error
+        raise FileError(f"cannot write {path}: {cause}") from error
     finally:
         if along_with is not None:
             recover(along_with)
@@ -126,54 +142,64 @@ def replacing(path: PathLike, private: bool = False, along_with: Path | None = N
 
 
 def _prepare_undo(path: Path, scratch: Path) -> None:
-    """Keep a copy of the file, and note that it is to be put back for as long as `scratch` exists."""
+    """Keep a backup of the file, and note that it is to be put back for as long as `scratch` exists."""
     if path.exists():
-        with replacing(beside(path, "old"), private=True) as copy:
-            shutil.copyfile(path, copy)
+        with replacing(beside(path, "old"), private=True) as backup:
+            shutil.copyfile(path, backup)
     note = beside(path, "undo")
-    same_drive = scratch.drive == note.drive  # a relative path survives a move of the folder
-    write_text(note, os.path.relpath(scratch, note.parent) if same_drive else str(scratch))
+    if scratch.drive == note.drive:  # a relative path survives a move of the folder
+        write_text(note, os.path.relpath(scratch, note.parent))
+    else:
+        write_text(note, str(scratch))
 
 
 def recover(path: Path) -> None:
-    """Put back a file that was replaced along with another, if the other never was. Lock it first."""
+    """Put back a file that was replaced along with another, if the other never was.
+
+    Lock the file first. Raises FileError if it cannot be put back.
+    """
     note = beside(path, "undo")
-    old = beside(path, "old")
+    backup = beside(path, "old")
     try:
         if note.exists():
             scratch = note.parent / note.read_text(encoding="utf-8")
             if scratch.suffix == ".part" and scratch.exists():
-                _put_back(old, path)
+                _restore(backup, path)
                 scratch.unlink()
             note.unlink()
-        old.unlink(missing_ok=True)
+        backup.unlink(missing_ok=True)
     except OSError as error:
         raise FileError(f"cannot undo an unfinished change to {path}: {error.strerror}") from error
 
 
-def _put_back(old: Path, path: Path) -> None:
-    if not old.exists():
+def _restore(backup: Path, path: Path) -> None:
+    """Make a file equal to its backup. With no backup, there was no file, so remove it."""
+    if not backup.exists():
         path.resolve().unlink(missing_ok=True)
-    elif not path.exists() or digest_of(old) != digest_of(path):
-        copy_file(old, path)
+    elif not path.exists() or digest_of(backup) != digest_of(path):
+        copy_file(backup, path)
 
 
 def copy_file(source: Path, target: Path) -> None:
+    """Replace `target`, atomically, by a copy of `source`. Raises FileError if it cannot."""
     with replacing(target) as scratch:
         shutil.copyfile(source, scratch)
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Replace a file, atomically, by this text in UTF-8. Raises FileError if it cannot."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
 def write_secret(path: PathLike, content: bytes) -> None:
+    """Replace a file, atomically, by one that only its owner can read. Raises FileError if it cannot."""
     with replacing(path, private=True) as scratch:
         scratch.write_bytes(content)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Return a file's bytes. Raises FileError if it cannot be read, or has more than `limit` of them."""
     try:
         with path.open("rb") as file:
             content = file.read(limit + 1)
@@ -185,8 +211,10 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array], metadata: dict[str, str]) -> None:
+    """Replace a file, atomically, by these arrays as safetensors. Raises FileError if it cannot."""
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     with replacing(path) as scratch:
-        save_file({name: np.asarray(a, order="C") for name, a in arrays.items()}, scratch, metadata)
+        save_file(contiguous, scratch, metadata)
 
 
 class Format:
@@ -202,26 +230,37 @@ class Format:
     ) -> None:
         self.kind = kind
         self.version = version
-        self._migrations = [(migrations or {})[earlier] for earlier in range(1, version)]
+        migrations = migrations or {}
+        self._migrations = [migrations[earlier] for earlier in range(1, version)]
 
     def stamp(self, header: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a table or header with this kind and version put first, unless it gives its own."""
         return {"format": self.kind, "version": self.version, **header}
 
     def upgrade(self, table: Any, path: PathLike) -> dict[str, Any]:
-        """A table that was read from `path`, as the present version would have it."""
-        table = self._migrate(table, self._version_of(table, path), path)
+        """Return a table that was read from `path`, as the present version would have it.
+
+        Raises FileError if it is of another kind, of a later version, or damaged.
+        """
+        version = self._version_of(table, path)
+        table = self._migrate(table, version, path)
         return self.stamp(table) | {"version": self.version}
 
     def save(self, path: PathLike, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        """Replace a file, atomically, by a header, arrays and a checksum. Raises FileError if it cannot."""
         stamped = self.stamp(header)
         stamped["checksum"] = checksum(stamped, arrays)
         write_arrays(path, arrays, {"simeon": json.dumps(stamped)})
 
     def load(self, path: PathLike) -> Contents:
-        """The header and arrays that `save` wrote, as the present version would have them."""
+        """Return the header and arrays that `save` wrote, as the present version would have them.
+
+        Raises FileError if the file is unreadable, of another kind, of a later version, or damaged.
+        """
         try:
             with safe_open(path, "numpy") as file:
-                header = json.loads((file.metadata() or {}).get("simeon", "null"))
+                metadata = file.metadata() or {}
+                header = json.loads(metadata.get("simeon", "null"))
                 version = self._version_of(header, path)
                 arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
         except OSError as error:
@@ -229,18 +268,20 @@ class Format:
         except (SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise FileError(f"cannot read the {self.kind} {path}, which may be damaged: {error}") from error
         # Version 1 had no checksum, so a file that has one is checked whatever version it claims.
-        expected = header.pop("checksum", None)
-        if (version > 1 or expected is not None) and expected != checksum(header, arrays):
-            raise self._damaged(path, "its contents do not match its checksum")
+        stored_checksum = header.pop("checksum", None)
+        must_check = version > 1 or stored_checksum is not None
+        if must_check and stored_checksum != checksum(header, arrays):
+            raise self._damage_error(path, "its contents do not match its checksum")
         header, arrays = self._migrate((header, arrays), version, path)
         return self.stamp(header) | {"version": self.version}, arrays
 
     def _version_of(self, header: Any, path: PathLike) -> int:
+        """Return a header's version. Raises FileError unless it is one of this kind that we can read."""
         if not isinstance(header, dict) or header.get("format") != self.kind:
             raise FileError(f"{path} is not a Simeon {self.kind}")
         version = header.get("version")
         if type(version) is not int or version < 1:
-            raise self._damaged(path, f"its version is {version!r:.40}")
+            raise self._damage_error(path, f"its version is {version!r:.40}")
         if version > self.version:
             raise FileError(
                 f"{path} is a version {version} {self.kind}, and this Simeon reads up to version "
@@ -249,50 +290,52 @@ class Format:
         return version
 
     def _migrate(self, contents: Any, version: int, path: PathLike) -> Any:
+        """Take contents from their version to the present one."""
         try:
             for migration in self._migrations[version - 1 :]:
                 contents = migration(contents)
         except ValueError as error:
-            raise self._damaged(path, str(error)) from error
+            raise self._damage_error(path, str(error)) from error
         except (KeyError, TypeError) as error:
-            raise self._damaged(path, repr(error)) from error
+            raise self._damage_error(path, repr(error)) from error
         return contents
 
-    def _damaged(self, path: PathLike, cause: str) -> FileError:
+    def _damage_error(self, path: PathLike, cause: str) -> FileError:
         return FileError(f"the {self.kind} {path} is damaged: {cause}")
 
 
 def checksum(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
-    """CRC-32 of a header and arrays. It finds accidents, not forgery, at about the speed of a copy."""
+    """Return the CRC-32 of a header and arrays. It finds accidents, not forgery, about as fast as a copy."""
     total = zlib.crc32(json.dumps(header).encode())
     for name in sorted(arrays):
         array = np.asarray(arrays[name])
-        total = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), total)
+        description = json.dumps([name, array.dtype.name, array.shape])
+        total = zlib.crc32(description.encode(), total)
         total = zlib.crc32(_bytes_of(array).data, total)
     return f"{total:08x}"
 
 
 def _bytes_of(array: Array) -> Array:
-    """As safetensors stores them."""
+    """Return an array's bytes as safetensors stores them: little-endian, and in C's order."""
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def from_unchecked(*never_blank: str) -> Callable[[Contents], Contents]:
-    """The migration from version 1, which differs only in having no checksum.
+    """Return the migration from version 1, which differs only in having no checksum.
 
     It looks for what a failing disk leaves: a stretch of 0x00 or 0xFF. As zeros can be honest, they must fill
     the file's last quarter, and cover embedded text or an array whose name matches a `never_blank` pattern.
     """
 
     def migrate(contents: Contents) -> Contents:
-        arrays = contents[1]
+        _, arrays = contents
         for name, array in arrays.items():
             # No arithmetic makes the NaN that has every bit set.
             if array.dtype.kind == "f" and (array.view(f"i{array.itemsize}") == -1).any():
                 raise ValueError(f"{name} holds NaN")
-        for name in _blank_end(arrays):
+        for name in _arrays_in_blank_end(arrays):
             is_text = arrays[name].dtype == np.uint8 and arrays[name].ndim == 1
             if is_text or any(fnmatchcase(name, pattern) for pattern in never_blank):
                 raise ValueError(f"{name} has been overwritten, with all that follows it")
@@ -301,27 +344,29 @@ def from_unchecked(*never_blank: str) -> Callable[[Contents], Contents]:
     return migrate
 
 
-def _blank_end(arrays: Mapping[str, Array]) -> list[str]:
-    """The arrays that lie wholly in a closing stretch of 0x00 or 0xFF, if it is a quarter of all bytes."""
+def _arrays_in_blank_end(arrays: Mapping[str, Array]) -> list[str]:
+    """Return the arrays that lie wholly in a closing stretch of 0x00 or 0xFF, if it is suspiciously long."""
     names = []
-    length = 0
+    blank_bytes = 0
     for name, array in reversed(list(arrays.items())):
         backwards = _bytes_of(array)[::-1]
-        written = (backwards != 0x00) & (backwards != 0xFF)
-        if written.any():
-            length += int(written.argmax())
+        is_data = (backwards != 0x00) & (backwards != 0xFF)
+        if is_data.any():
+            blank_bytes += int(is_data.argmax())
             break
-        length += array.nbytes
+        blank_bytes += array.nbytes
         if array.size:
             names.append(name)
-    return names if 4 * length >= sum(array.nbytes for array in arrays.values()) else []
+    total_bytes = sum(array.nbytes for array in arrays.values())
+    return names if blank_bytes >= _SUSPECT_BLANK_SHARE * total_bytes else []
 
 
 def nest(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Put one part's arrays under a prefix, to share a file with others."""
+    """Return one part's arrays with their names under a prefix, so that parts can share a file."""
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
 def unnest(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the arrays that `nest` put under a prefix, with the names that they had before."""
     start = f"{prefix}/"
-    return {name.removeprefix(start): a for name, a in arrays.items() if name.startswith(start)}
+    return {name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)}

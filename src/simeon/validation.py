@@ -9,45 +9,47 @@ from simeon.errors import SettingError, unknown
 
 T = TypeVar("T", bound=BaseModel)
 
-
-def _models(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for inner in get_args(annotation):
-        yield from _models(inner)
+_MAX_ERRORS = 20  # that one message reports
 
 
-def _keys(schema: type[BaseModel], location: Iterable[Any]) -> list[str]:
-    """The keys that are allowed at a place in a file."""
-    models = [schema]
-    for part in location:
-        tagged = [m for m in models if "name" in m.model_fields and m.model_fields["name"].default == part]
-        inner = [
-            i for m in models if part in m.model_fields for i in _models(m.model_fields[part].annotation)
-        ]
-        models = inner or tagged or models
-    return list(models[0].model_fields)
+def validate(schema: type[T], table: Mapping[str, Any], source: object) -> T:
+    """Return a table as an instance of the schema.
+
+    Raises a SettingError that begins with `source`, such as the file's path, and has a line for each key
+    that is wrong.
+    """
+    try:
+        return schema.model_validate(table)
+    except ValidationError as invalid:
+        problems: dict[str, str] = {}
+        for error in invalid.errors()[:_MAX_ERRORS]:
+            problems.setdefault(_dotted_key(table, error["loc"]), _describe(schema, error))
+        lines = [f"{key}: {problem}" if key else problem for key, problem in problems.items()]
+        raise SettingError(f"{source}: " + "\n  ".join(lines)) from None
 
 
-def _place(table: Any, location: Iterable[Any]) -> str:
-    """The key as the file has it. Pydantic's location also names the branches of unions."""
+def _dotted_key(table: Any, location: Iterable[Any]) -> str:
+    """Return the key as the file has it. Pydantic's location also names the branches of unions."""
     parts = []
     for part in location:
-        if part in (
-            table if isinstance(table, dict) else range(len(table)) if isinstance(table, list) else ()
-        ):
+        is_key = isinstance(table, dict) and part in table
+        is_index = isinstance(table, list) and part in range(len(table))
+        if is_key or is_index:
             parts.append(str(part))
             table = table[part]
     return ".".join(parts)
 
 
-def _problem(schema: type[BaseModel], error: Any) -> str:
-    location, context = error["loc"], error.get("ctx")
+def _describe(schema: type[BaseModel], error: Any) -> str:
+    """Return one of pydantic's errors in words for whoever wrote the file."""
+    location = error["loc"]
+    context = error.get("ctx")
     match error["type"]:
         case "extra_forbidden":
-            return unknown("key", location[-1], _keys(schema, location[:-1]))
+            return unknown("key", location[-1], _allowed_keys(schema, location[:-1]))
         case "union_tag_invalid":
-            return unknown("name", context["tag"], context["expected_tags"].replace("'", "").split(", "))
+            known_names = context["expected_tags"].replace("'", "").split(", ")
+            return unknown("name", context["tag"], known_names)
         case "missing":
             return f"it needs the key {location[-1]!r}"
         case "union_tag_not_found":
@@ -56,15 +58,35 @@ def _problem(schema: type[BaseModel], error: Any) -> str:
             return str(context["error"])
         case "model_type":
             return f"it should be a table, not {error['input']!r:.60}"
-    return f"{error['msg'].replace('Input', 'it')}, not {error['input']!r:.60}"
+    requirement = error["msg"].replace("Input", "it")
+    return f"{requirement}, not {error['input']!r:.60}"
 
 
-def validate(schema: type[T], table: Mapping[str, Any], source: object) -> T:
-    try:
-        return schema.model_validate(table)
-    except ValidationError as invalid:
-        problems: dict[str, str] = {}
-        for error in invalid.errors()[:20]:
-            problems.setdefault(_place(table, error["loc"]), _problem(schema, error))
-        lines = [f"{place}: {text}" if place else text for place, text in problems.items()]
-        raise SettingError(f"{source}: " + "\n  ".join(lines)) from None
+def _allowed_keys(schema: type[BaseModel], location: Iterable[Any]) -> list[str]:
+    """Return the keys that are allowed at one of pydantic's locations.
+
+    Each part of a location is a field's name, the name of a union's branch, or an index, which is skipped.
+    """
+    models = [schema]
+    for part in location:
+        field_models: list[type[BaseModel]] = []
+        branch_models = []
+        for model in models:
+            fields = model.model_fields
+            if part in fields:
+                field_models += _models_in(fields[part].annotation)
+            if "name" in fields and fields["name"].default == part:
+                branch_models.append(model)
+        if field_models:
+            models = field_models
+        elif branch_models:
+            models = branch_models
+    return list(models[0].model_fields)
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    """Yield the pydantic models in a type annotation, at any depth."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)

@@ -59,12 +59,14 @@ TORCH_ONLY = {
 
 @pytest.fixture(params=["numpy", "torch", "resident"])
 def library(request, monkeypatch):
+    """Name each way in which a model's tensors can be held."""
     if request.param == "resident":  # the path of tensors on a GPU
         monkeypatch.setattr(tensors, "RESIDENT", {"cpu"})
     return request.param
 
 
 def model_of(weight, library="numpy"):
+    """Return a model with this one trained tensor, and fresh copies of every awkward entry."""
     arrays = copy.deepcopy({"weight": weight} | ARRAYS | VOTED | FROZEN)
     if library != "numpy":
         arrays = {name: tensors.to_torch(array) for name, array in arrays.items()}
@@ -73,6 +75,7 @@ def model_of(weight, library="numpy"):
 
 
 def bits(value):
+    """Return something that is equal for two entries only if they are the same bit for bit."""
     if isinstance(value, torch.Tensor):
         dense = value.to_dense().resolve_conj().reshape(-1)
         return value.dtype, value.layout, value.shape, dense.view(torch.uint8).tolist() if len(dense) else []
@@ -82,6 +85,7 @@ def bits(value):
 
 
 def assert_carried(value, model):
+    """Assert that a result has all the model's entries unchanged, apart from the trained one."""
     assert list(value) == list(model)
     for name in model.keys() - {"weight"}:
         assert bits(value[name]) == bits(model[name]), name
@@ -242,7 +246,7 @@ def test_a_base_alone_says_what_stays_out_of_a_flat_update():
     assert len(vector) == layout.dimension < 20
     assert np.isfinite(vector).all()
     integers = layout.arrange(layout.template)[layout.floats :]
-    moved = layout.build([*layout.split(vector + 1), *integers])
-    assert_array_equal(moved["weight"], [1, 2, 3, 4])
+    rebuilt = layout.build([*layout.split(vector + 1), *integers])
+    assert_array_equal(rebuilt["weight"], [1, 2, 3, 4])
     for name in ARRAYS | OBJECTS:
-        assert bits(moved[name]) == bits(base[name]), name
+        assert bits(rebuilt[name]) == bits(base[name]), name

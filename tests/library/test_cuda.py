@@ -17,17 +17,20 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
+    """Make the CUDA back end serve tensors on this kind of device, in tiny blocks."""
     monkeypatch.setattr(tensors, "RESIDENT", {request.param})
     monkeypatch.setattr(cuda, "BLOCK_VALUES", 500)  # blocks then begin and end inside tensors
     monkeypatch.setattr(cuda, "_STRIP", 8)
     return request.param
 
 
-def moved(models, device):
+def on_device(models, device):
+    """Return each client's state dict as torch tensors on the device."""
     return {c: {k: torch.tensor(a, device=device) for k, a in model.items()} for c, model in models.items()}
 
 
 def assert_close(actual, expected, device):
+    """Assert that a state dict is on the device, and close to one of NumPy arrays."""
     assert list(actual) == list(expected)
     for name, array in expected.items():
         assert actual[name].device.type == device
@@ -36,7 +39,8 @@ def assert_close(actual, expected, device):
 
 @pytest.mark.parametrize("rule", EVERY_RULE)
 def test_every_rule_gives_the_cpus_result_round_after_round(rule, device):
-    ours, reference = simeon.Aggregator(rule, f=2), simeon.Aggregator(rule, f=2)
+    ours = simeon.Aggregator(rule, f=2)
+    reference = simeon.Aggregator(rule, f=2)
     for seed in range(3):
         models = state_dicts(seed, 15)
         models["site-1"]["weight"][2, 3] = np.nan
@@ -45,8 +49,9 @@ def test_every_rule_gives_the_cpus_result_round_after_round(rule, device):
         for i in range(4, 9):
             models[f"site-{i}"] |= {"norm.num_batches_tracked": np.array(i), "mask": np.zeros(3, bool)}
             models[f"site-{i}"]["norm.running_var"][0] = -9
-        sent = moved(models, device)
-        base, before = sent.pop("site-0"), copy.deepcopy(sent)
+        sent = on_device(models, device)
+        base = sent.pop("site-0")
+        before = copy.deepcopy(sent)
         expected = reference.aggregate({c: models[c] for c in sent}, base=models["site-0"])
         result = ours.aggregate(sent, base=base)
         assert_close(result.value, expected.value, device)
@@ -91,8 +96,9 @@ def test_narrow_floats_keep_their_type(dtype, device):
 
 def test_replies_may_come_from_the_host_and_state_is_saved(device, tmp_path):
     models = state_dicts(0)
-    sent = moved(models, device) | {"site-4": models["site-4"], "sparse": {"w": torch.eye(2).to_sparse()}}
-    ours, reference = (simeon.Aggregator("centered-clipping") for _ in range(2))
+    sent = on_device(models, device) | {"site-4": models["site-4"], "sparse": {"w": torch.eye(2).to_sparse()}}
+    ours = simeon.Aggregator("centered-clipping")
+    reference = simeon.Aggregator("centered-clipping")
     for _ in range(2):
         result = ours.aggregate(sent)
         assert_close(result.value, reference.aggregate(models).value, device)

@@ -8,7 +8,8 @@ from support import EVERY_RULE, federation
 import simeon
 
 
-def quantised(weight):
+def quantise(weight):
+    """Return a model that holds this weight as 8-bit integers and a scale."""
     scale = abs(weight).max() / 127
     return {"weight": np.round(weight / scale).astype(np.int8), "scale": np.float32([scale])}
 
@@ -18,13 +19,13 @@ def test_clients_that_flip_quantised_weights_are_outvoted_and_named():
         random = np.random.default_rng(seed)
         truth = random.normal(size=(16, 16))
         signs = [-1, -1, 1, 1, 1]
-        result = simeon.aggregate([quantised(sign * random.normal(truth, 0.01)) for sign in signs])
+        result = simeon.aggregate([quantise(sign * random.normal(truth, 0.01)) for sign in signs])
         assert abs(result.value["weight"] * result.value["scale"] - truth).max() < 0.15
         assert [client for client, why in sorted(result.reasons.items()) if "outvoted" in why] == [0, 1]
 
 
 def forgery(random, honest):
-    """Floats made to win the rule's trust, beside integers that are all wrong."""
+    """Return a model of floats made to win the rule's trust, beside integers that are all wrong."""
     scales = np.array([model["scale"] for model in honest])
     mix = random.dirichlet(np.full(len(honest), random.choice([0.01, 1, 100])))
     forged = {"scale": mix @ scales + random.choice([0, 1e-3, 0.3]) * random.normal(size=scales.shape[1])}

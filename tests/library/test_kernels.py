@@ -9,10 +9,9 @@ from simeon.arrays.kernels.base import UnsoundRowsError
 from simeon.arrays.kernels.cpu import CpuRows
 from simeon.arrays.kernels.networks import selection_network
 
-SINGLE = np.dtype(np.float32)
-
 
 def rows_of(matrix, cuts=()):
+    """Return a matrix's rows as models, cut into tensors at these columns."""
     return CpuRows([np.split(row, cuts) for row in matrix], matrix.dtype)
 
 
@@ -21,8 +20,11 @@ def rows_of(matrix, cuts=()):
 def test_passes_match_numpy(n, d, dtype, random):
     matrix = random.normal(size=(n, d)).astype(dtype)
     cuts = np.sort(random.integers(0, d + 1, 9))
-    rows, index, out = rows_of(matrix, cuts), np.arange(n), np.empty(d, dtype)
-    centred, weights = matrix.astype(float) - matrix[-1], random.dirichlet(np.ones(n))
+    rows = rows_of(matrix, cuts)
+    index = np.arange(n)
+    out = np.empty(d, dtype)
+    centred = matrix.astype(float) - matrix[-1]
+    weights = random.dirichlet(np.ones(n))
     assert_allclose(rows.gram(index, n - 1), centred @ centred.T, atol=1e-6 * d)
     rows.weighted_sum(index, 0, weights, np.split(out, cuts))
     assert_allclose(out, weights @ matrix, atol=1e-5)
@@ -52,7 +54,8 @@ def test_every_half_precision_value_converts_as_numpy_does(dtype):
         sound = abs(exact) < 1e15
 
     def convert(values, to):
-        rows, out = CpuRows([[values]], SINGLE), np.empty(len(values), to)
+        rows = CpuRows([[values]], np.dtype(np.float32))
+        out = np.empty(len(values), to)
         rows.weighted_sum(np.array([0]), 0, np.ones(1), [out])
         return out
 

@@ -73,7 +73,7 @@ def test_extra_memory_is_the_output_and_a_tenth_of_the_input(rule, dtype):
 def test_kernels_are_cached_where_the_install_folder_cannot_be_written(tmp_path):
     package = tmp_path / "site" / "simeon"
     shutil.copytree(Path(simeon.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "kernels" / "__pycache__").touch()  # stops even root from making the folder
+    (package / "arrays" / "kernels" / "__pycache__").touch()  # stops even root from making the folder
     code = """
 import simeon
 simeon.aggregate([1.0, 2.0], rule="mean")

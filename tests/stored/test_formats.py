@@ -27,8 +27,8 @@ DAMAGE = {
 }
 
 
-def resaved(name, folder):
-    """A stored sample, written again at the present version."""
+def resave(name, folder):
+    """Write a stored sample again at the present version, and return its path."""
     path = folder / "resaved"
     KINDS[name].save(path, *KINDS[name].load(STORED / "v1" / name))
     return path
@@ -76,7 +76,7 @@ def test_honest_zeros_in_a_version_1_file_are_no_damage(tmp_path):
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", KINDS)
 def test_a_damaged_file_is_refused_with_or_without_a_checksum(name, damage, tmp_path):
-    for whole in (STORED / "v1" / name, resaved(name, tmp_path)):
+    for whole in (STORED / "v1" / name, resave(name, tmp_path)):
         (tmp_path / "file").write_bytes(DAMAGE[damage](whole.read_bytes()))
         with pytest.raises(FileError, match="damaged"):
             KINDS[name].load(tmp_path / "file")
@@ -84,7 +84,7 @@ def test_a_damaged_file_is_refused_with_or_without_a_checksum(name, damage, tmp_
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_flipped_bit_or_another_version_is_refused(name, tmp_path, random):
-    path = resaved(name, tmp_path)
+    path = resave(name, tmp_path)
     whole = path.read_bytes()
     stamp = b'version\\": %d' % KINDS[name].version
     altered = [whole.replace(stamp, stamp[:-1] + digit) for digit in (b"0", b"1", b"9")]

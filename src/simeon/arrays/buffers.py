@@ -10,50 +10,77 @@ import numpy as np
 from simeon.arrays.tensors import is_torch, placed
 from simeon.types import Array
 
-_CHUNK = 1 << 16  # values across all clients, so that a large mask is never stacked whole
+_CHUNK_VALUES = 1 << 16  # across all clients, so that a large mask is never stacked whole
+_HALF = 0.5 - 1e-12  # of the weight, less what rounding may take from a sum
 
 
 def is_variance(name: Hashable) -> bool:
-    """Whether this is a normalisation layer's running variance, as PyTorch or Keras names it."""
+    """Return whether this names a normalisation layer's running variance, in PyTorch or Keras."""
     return isinstance(name, str) and name.endswith(("running_var", "moving_variance"))
 
 
 def is_statistic(name: Hashable) -> bool:
-    """Whether it is such a layer's running mean or variance: measured, not learnt."""
-    return is_variance(name) or (isinstance(name, str) and name.endswith(("running_mean", "moving_mean")))
+    """Return whether this names such a layer's running mean or variance, which are measured, not learnt."""
+    is_mean = isinstance(name, str) and name.endswith(("running_mean", "moving_mean"))
+    return is_mean or is_variance(name)
 
 
 def library(tensor: Any) -> Any:
-    """NumPy, or torch for a tensor that is aggregated on its device."""
+    """Return the module that computes with this tensor: torch for one of torch's, or else NumPy."""
     return sys.modules["torch"] if is_torch(tensor) else np
 
 
 def weighted_median(arrays: Sequence[Array], weights: Array, distances: Array | None = None) -> Array:
-    """The lower weighted median of each element, so always a value that some client sent.
+    """Return the lower weighted median of each element, which is always a value that some client sent.
 
-    Each integer array's L1 distance from it is added to `distances`, if given.
+    If `distances` is given, each integer array's L1 distance from the median is added to it.
     """
-    xp, size = library(arrays[0]), math.prod(arrays[0].shape)
-    out: Array = xp.empty_like(arrays[0])
-    flat, step = out.reshape(-1), max(1, _CHUNK // len(arrays))
+    xp = library(arrays[0])
+    stack = np.array if xp is np else xp.stack  # np.stack is slower
+    size = math.prod(arrays[0].shape)
+    result: Array = xp.empty_like(arrays[0])
+    flat_result = result.reshape(-1)
+    step = max(1, _CHUNK_VALUES // len(arrays))
     for start in range(0, size, step):
-        parts = arrays if size <= step else [a.reshape(-1)[start : start + step] for a in arrays]
-        values = (np.array if xp is np else xp.stack)(parts).reshape(len(arrays), -1)
+        chunk = slice(start, start + step)
+        parts = arrays if size <= step else [array.reshape(-1)[chunk] for array in arrays]
+        values = stack(parts).reshape(len(arrays), -1)
         if (values == values[0]).all():
-            flat[start : start + step] = values[0]
+            flat_result[chunk] = values[0]
             continue
-        order, columns = (values * 1).argsort(0), xp.arange(values.shape[1], device=out.device)
-        below = xp.asarray(weights / (weights.sum() or 1), device=out.device)[order].cumsum(0)
-        middle = (below < 0.5 - 1e-12).sum(0) % len(arrays)
-        median = values[order[middle, columns], columns]
-        flat[start : start + step] = median
+        median = _column_medians(values, weights)
+        flat_result[chunk] = median
         if distances is not None:
-            gaps = abs(xp.asarray(values, dtype=xp.float64) - xp.asarray(median, dtype=xp.float64))
-            # Integers too large for a float to tell apart still differ by one.
-            distances += placed(xp.where(values == median, 0, gaps.clip(1)).sum(1), None)
-    return out
+            distances += _integer_distances(values, median)
+    return result
+
+
+def _column_medians(values: Array, weights: Array) -> Array:
+    """Return the lower median of each column of a matrix, whose rows have these weights."""
+    xp = library(values)
+    order = (values * 1).argsort(0)  # the product turns booleans into numbers
+    shares = xp.asarray(weights / (weights.sum() or 1), device=values.device)
+    cumulative_shares = shares[order].cumsum(0)
+    ranks = (cumulative_shares < _HALF).sum(0) % len(values)  # with no weight at all, the lowest
+    columns = xp.arange(values.shape[1], device=values.device)
+    medians: Array = values[order[ranks, columns], columns]
+    return medians
+
+
+def _integer_distances(rows: Array, target: Array) -> Array:
+    """Return the L1 distance of each row of integers from the target, as a NumPy array."""
+    xp = library(rows)
+    gaps = abs(xp.asarray(rows, dtype=xp.float64) - xp.asarray(target, dtype=xp.float64))
+    # Integers too large for a float to tell apart still differ by one.
+    gaps = xp.where(rows == target, 0, gaps.clip(1))
+    distances: Array = placed(gaps.sum(1), None)
+    return distances
 
 
 def mend_variance(variance: Array, fallback: Array) -> None:
-    """Replace negative entries, in place: their square root would turn every output into NaN."""
-    variance[...] = library(variance).where(variance < 0, fallback * (fallback > 0), variance)
+    """Replace a variance's negative values, in place, by the fallback's, or by zero if those are negative.
+
+    Their square root would turn every output into NaN.
+    """
+    replacement = fallback * (fallback > 0)
+    variance[...] = library(variance).where(variance < 0, replacement, variance)

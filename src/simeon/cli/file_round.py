@@ -14,10 +14,10 @@ from simeon.aggregation.aggregator import STATE, Aggregator, Result
 from simeon.aggregation.rules.names import resolve, title
 from simeon.arrays.checkpoints import (
     check_nothing_ignored,
-    left_behind,
+    describe_ignored_change,
+    find_dropped,
+    find_unsent,
     next_file,
-    overruled,
-    unsent,
     without,
 )
 from simeon.arrays.files import ModelFile, codec, read_file, read_replies
@@ -226,7 +226,7 @@ class FileRound:
         """
         base = self._read_base()
         files = _readable_files(replies)
-        frozen = unsent(base, [file.weights for file in files.values()]) if base else set()
+        frozen = find_unsent(base, [file.weights for file in files.values()]) if base else set()
         models = dict(replies) | {site: without(file.weights, frozen) for site, file in files.items()}
         base_model = without(base.weights, frozen) if base else None
         if self.state:
@@ -244,7 +244,7 @@ class FileRound:
             if site in stale_sites:
                 remarks.append("its file is one that an earlier round had")
             if base:
-                remarks.append(overruled(base.weights, frozen, file.weights))
+                remarks.append(describe_ignored_change(base.weights, frozen, file.weights))
             if any(remarks):
                 result.reasons[site] = "; ".join(filter(None, remarks))
 
@@ -253,7 +253,7 @@ class FileRound:
         output = next_file(result.value, output_codec, base, base_codec, accepted_files)
         output_codec.write(scratch, output)
 
-        not_kept = left_behind(output, [base] if base else accepted_files)
+        not_kept = find_dropped(output, [base] if base else accepted_files)
         kept = []
         weights = result.value
         if base:

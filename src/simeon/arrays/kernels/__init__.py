@@ -1,1 +1,4 @@
-"""The passes over the n×d data: Gram matrix, weighted sum and order statistics."""
+"""The passes over the n×d data: Gram matrix, weighted sum and order statistics.
+
+`base.Rows` is their one interface, which `cpu` and `cuda` implement. The other modules serve the CPU.
+"""

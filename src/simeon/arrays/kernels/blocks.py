@@ -1,8 +1,11 @@
 """Move a block of columns between the callers' tensors and a working buffer.
 
-A row is a model's float tensors laid end to end, but they are never copied that way. A *table*
-is `(addresses, codes, offsets)`: for each row and tensor its address and storage format, and the
-column at which each tensor starts.
+A row is a model's float tensors laid end to end, but they are never copied that way. Two tuples say where
+the values are:
+
+- A *table* is `(addresses, codes, offsets)`: for each row and tensor its address and the code of its storage
+  format, and for each tensor the column at which it starts.
+- A *span* is `(tensor, start, stop)`: a range of columns, after the tensor in which it starts.
 """
 
 from typing import Any
@@ -11,90 +14,127 @@ import numpy as np
 
 from simeon.arrays.kernels.simd import (
     VECTOR_BYTES,
-    ahead,
+    advance,
+    cast_like,
     helper,
     lanes,
     lanes_over,
     load,
-    minus,
     multiply_add,
-    narrow,
     pointer,
     prefetch,
     reinterpret,
     splat,
     store,
+    subtract,
 )
 from simeon.limits import MAX_MAGNITUDE
 
-# A format's code, rounded down to an even number, is its size in bytes.
-ZERO, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = 0, 2, 3, 4, 8
+# The codes of the storage formats. Rounded down to an even number, a code is the format's size in bytes.
+ZERO = 0  # a row that has no memory, and reads as zeros
+FLOAT16 = 2
+BFLOAT16 = 3
+FLOAT32 = 4
+FLOAT64 = 8
+_SIZE_BITS = 0xE
+
+# The positions of a table's parts.
+_CODES = 1
+_OFFSETS = 2
+
+# The bits of a float16, and how they differ from those of a float32.
+_HALF_SIGN = 0x8000
+_HALF_MAGNITUDE = 0x7FFF
+_HALF_INFINITY = 0x7C00
+_HALF_LEAST_NORMAL = 0x400
+_EXTRA_MANTISSA_BITS = 13
+_EXTRA_EXPONENT_BIAS = (127 - 15) << 23
+
+# The values of a float16.
+_HALF_MAX = 65504
+_HALF_SUBNORMAL_STEP = 2.0**-24
+_HALF_SUBNORMAL_END = 2.0**-14
 
 
 @helper
 def _from_bfloat16(bits: Any) -> Any:
+    """Return the float32 that the bits of a bfloat16 stand for. They are its upper half."""
     return reinterpret(np.uint32(bits << 16), np.float32)
 
 
 @helper
 def _to_bfloat16(value: Any) -> Any:
+    """Return the bits of the nearest bfloat16. Ties go to even."""
     bits = reinterpret(np.float32(value), np.int32)
-    return np.uint16(np.int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16)  # ties go to even
+    is_odd = bits >> 16 & 1
+    return np.uint16(np.int32(bits + 0x7FFF + is_odd) >> 16)
 
 
-# float16 by integer arithmetic: LLVM's own type needs a run-time library where the CPU lacks it.
+# float16 is converted by integer arithmetic: LLVM's own type needs a run-time library where the CPU lacks it.
 @helper
 def _from_float16(bits: Any) -> Any:
-    size = np.uint32(bits & 0x7FFF)
-    value = reinterpret(np.uint32((size << 13) + (112 << 23)), np.float32)
-    value = np.float32(np.int32(size)) * np.float32(2.0**-24) if size < 0x400 else value
-    value = np.float32(np.inf) if size >= 0x7C00 else value
-    return -value if bits & 0x8000 else value
+    """Return the float32 that the bits of a float16 stand for. NaN becomes an infinity."""
+    magnitude = np.uint32(bits & _HALF_MAGNITUDE)
+    normal = reinterpret(np.uint32((magnitude << _EXTRA_MANTISSA_BITS) + _EXTRA_EXPONENT_BIAS), np.float32)
+    subnormal = np.float32(np.int32(magnitude)) * np.float32(_HALF_SUBNORMAL_STEP)
+    finite = subnormal if magnitude < _HALF_LEAST_NORMAL else normal
+    value = np.float32(np.inf) if magnitude >= _HALF_INFINITY else finite
+    return -value if bits & _HALF_SIGN else value
 
 
 @helper
 def _to_float16(value: Any) -> Any:
-    size = min(abs(np.float32(value)), np.float32(65504))
-    bits = reinterpret(size, np.int32)
-    normal = np.int32(bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
-    subnormal = reinterpret(size + np.float32(0.5), np.int32) & 0x7FF  # the addition rounds
-    sign = reinterpret(np.float32(value), np.int32) >> 16 & 0x8000
-    return np.uint16(sign | (subnormal if size < np.float32(2.0**-14) else normal))
+    """Return the bits of the nearest finite float16. Ties go to even."""
+    magnitude = min(abs(np.float32(value)), np.float32(_HALF_MAX))
+    bits = reinterpret(magnitude, np.int32)
+    is_odd = bits >> _EXTRA_MANTISSA_BITS & 1
+    normal = np.int32(bits - _EXTRA_EXPONENT_BIAS + 0xFFF + is_odd) >> _EXTRA_MANTISSA_BITS
+    subnormal = reinterpret(magnitude + np.float32(0.5), np.int32) & 0x7FF  # the addition rounds
+    sign = reinterpret(np.float32(value), np.int32) >> 16 & _HALF_SIGN
+    return np.uint16(sign | (subnormal if magnitude < np.float32(_HALF_SUBNORMAL_END) else normal))
 
 
 @helper
 def tensor_at(table: Any, column: int) -> int:
-    offsets = table[2]
-    low, high = 0, len(offsets) - 1
+    """Return the index of the tensor that holds a column, by bisection."""
+    offsets = table[_OFFSETS]
+    low = 0
+    high = len(offsets) - 1
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if offsets[middle] <= column else (low, middle)
+        if offsets[middle] <= column:
+            low = middle
+        else:
+            high = middle
     return low
 
 
 @helper
-def address(table: Any, row: int, tensor: int, column: int) -> Any:
+def address_of(table: Any, row: int, tensor: int, column: int) -> Any:
+    """Return the address of a row's value in a column, given the tensor that holds that column."""
     addresses, codes, offsets = table
-    return addresses[row, tensor] + (codes[row, tensor] & 0xE) * (column - offsets[tensor])
+    value_bytes = codes[row, tensor] & _SIZE_BITS
+    return addresses[row, tensor] + value_bytes * (column - offsets[tensor])
 
 
 @helper
-def _decode(at: int, code: int, count: int, spare: Any) -> Any:
-    """The values in the working precision: where they lie if they have it, or else in `spare`."""
-    if code * lanes(spare) == VECTOR_BYTES:
-        return pointer(at, spare)
+def _decode(address: int, code: int, count: int, spare: Any) -> Any:
+    """Return a pointer to `count` values in the working precision, converted into `spare` if need be."""
+    has_working_precision = code * lanes(spare) == VECTOR_BYTES
+    if has_working_precision:
+        return pointer(address, spare)
     if code == FLOAT16:
         for k in range(count):
-            spare[k] = _from_float16(pointer(at, np.uint16)[k])
+            spare[k] = _from_float16(pointer(address, np.uint16)[k])
     elif code == BFLOAT16:
         for k in range(count):
-            spare[k] = _from_bfloat16(pointer(at, np.uint16)[k])
+            spare[k] = _from_bfloat16(pointer(address, np.uint16)[k])
     elif code == FLOAT32:
         for k in range(count):
-            spare[k] = pointer(at, np.float32)[k]
+            spare[k] = pointer(address, np.float32)[k]
     elif code == FLOAT64:
         for k in range(count):
-            spare[k] = pointer(at, np.float64)[k]
+            spare[k] = pointer(address, np.float64)[k]
     else:
         for k in range(count):
             spare[k] = 0
@@ -102,57 +142,69 @@ def _decode(at: int, code: int, count: int, spare: Any) -> Any:
 
 
 @helper
-def read(
-    table: Any, row: int, following: Any, span: Any, centre: Any, weight: Any, out: Any, spare: Any
-) -> bool:
-    """Set `out` to row − centre or, given a weight, add that multiple of it to `out`.
+def _encode(address: int, code: int, count: int, values: Any) -> None:
+    """Round `count` values to a storage format, and store them at an address."""
+    if code == FLOAT16:
+        for k in range(count):
+            pointer(address, np.uint16)[k] = _to_float16(values[k])
+    elif code == BFLOAT16:
+        for k in range(count):
+            pointer(address, np.uint16)[k] = _to_bfloat16(values[k])
+    elif code == FLOAT32:
+        for k in range(count):
+            pointer(address, np.float32)[k] = values[k]
+    else:
+        for k in range(count):
+            pointer(address, np.float64)[k] = values[k]
 
-    `span` is (first tensor, first column, end column). What is `following`, a row and a number of columns
-    further on, is fetched into cache meanwhile. Returns whether every value was finite and within the
-    limit: screening rides on a pass that is made anyway.
+
+@helper
+def read_span(
+    table: Any, row: int, next_read: Any, span: Any, centre: Any, weight: Any, out: Any, spare: Any
+) -> bool:
+    """Set `out` to row − centre over a span or, if `weight` is not zero, add that multiple of it to `out`.
+
+    `next_read` is the row that will be read next, and how many columns further on. That is fetched into cache
+    meanwhile. Returns whether every value was finite and within the limit: screening rides on a pass that is
+    made anyway.
     """
     tensor, start, stop = span
-    column, faults, limit = start, 0, narrow(MAX_MAGNITUDE, out)
+    next_row, next_shift = next_read
+    limit = cast_like(MAX_MAGNITUDE, out)
+    faults = 0
+    column = start
     while column < stop:
-        count = min(stop, table[2][tensor + 1]) - column
-        source = _decode(address(table, row, tensor, column), table[1][row, tensor], count, spare)
-        upcoming = pointer(address(table, following[0], tensor, column + following[1]), out)
-        middle, to = ahead(centre, column - start), ahead(out, column - start)
-        whole = count - count % lanes(out)
-        for k in range(0, whole, lanes(out)):
+        count = min(stop, table[_OFFSETS][tensor + 1]) - column
+        source = _decode(address_of(table, row, tensor, column), table[_CODES][row, tensor], count, spare)
+        upcoming = pointer(address_of(table, next_row, tensor, column + next_shift), out)
+        origin = advance(centre, column - start)
+        target = advance(out, column - start)
+        vectors_end = count - count % lanes(out)
+        for k in range(0, vectors_end, lanes(out)):
             prefetch(upcoming, k)
             vector = load(source, k)
             faults |= lanes_over(vector, splat(limit))
-            vector = minus(vector, load(middle, k))
-            store(to, k, multiply_add(splat(weight), vector, load(to, k)) if weight else vector)
-        for k in range(whole, count):
-            faults |= not abs(source[k]) <= limit
-            to[k] = to[k] + weight * (source[k] - middle[k]) if weight else source[k] - middle[k]
+            vector = subtract(vector, load(origin, k))
+            if weight:
+                vector = multiply_add(splat(weight), vector, load(target, k))
+            store(target, k, vector)
+        for k in range(vectors_end, count):
+            faults |= not abs(source[k]) <= limit  # so written that NaN is a fault
+            difference = source[k] - origin[k]
+            target[k] = target[k] + weight * difference if weight else difference
         column += count
         tensor += 1
     return faults == 0
 
 
 @helper
-def write(table: Any, span: Any, values: Any) -> None:
-    """Round `values` into the table's only row."""
+def write_span(table: Any, span: Any, values: Any) -> None:
+    """Round `values` into a span of the table's first row."""
     tensor, start, stop = span
     column = start
     while column < stop:
-        count = min(stop, table[2][tensor + 1]) - column
-        at, code = address(table, 0, tensor, column), table[1][0, tensor]
-        source = ahead(values, column - start)
-        if code == FLOAT16:
-            for k in range(count):
-                pointer(at, np.uint16)[k] = _to_float16(source[k])
-        elif code == BFLOAT16:
-            for k in range(count):
-                pointer(at, np.uint16)[k] = _to_bfloat16(source[k])
-        elif code == FLOAT32:
-            for k in range(count):
-                pointer(at, np.float32)[k] = source[k]
-        else:
-            for k in range(count):
-                pointer(at, np.float64)[k] = source[k]
+        count = min(stop, table[_OFFSETS][tensor + 1]) - column
+        address = address_of(table, 0, tensor, column)
+        _encode(address, table[_CODES][0, tensor], count, advance(values, column - start))
         column += count
         tensor += 1

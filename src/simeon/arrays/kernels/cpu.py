@@ -1,4 +1,8 @@
-"""The CPU back end: models as rows of floats, read where they lie."""
+"""The CPU back end, which reads models where they lie.
+
+A pass is cut by columns into *jobs*, which threads share out. A job goes through its columns a *block* at a
+time, in one of the compiled `loops`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +13,7 @@ from simeon.arrays.kernels import blocks, loops
 from simeon.arrays.kernels.base import Rows, UnsoundRowsError
 from simeon.arrays.kernels.networks import selection_network
 from simeon.arrays.kernels.simd import kernel, pointer
-from simeon.arrays.kernels.threads import share
+from simeon.arrays.kernels.threads import run_jobs
 from simeon.types import Array
 
 _CODES = {
@@ -17,119 +21,160 @@ _CODES = {
     np.dtype(np.float32): blocks.FLOAT32,
     np.dtype(np.float64): blocks.FLOAT64,
 }
-_VALUES_A_JOB = 1 << 20  # less is not worth waking a thread for
+_CACHE_LINE_BYTES = 64
+
+_MIN_JOB_VALUES = 1 << 20  # less is not worth waking a thread for
 _MAX_JOBS = 64
+_ROWS_THAT_DOUBLE_WORK = 32  # the work for each value grows with the number of rows
+_GRAM_JOB_COLUMNS_PER_ROW = 64  # at least: a job has its own sums, which must stay small beside the input
+
 _BLOCK_BYTES = 400_000  # all the rows of a block, to sit in the second-level cache
-
-
-@kernel
-def _follow(objects: Array, header: int) -> None:
-    """Replace each array's id by the address of its data.
-
-    NumPy's C ABI keeps that pointer first after the object header. Asking `.ctypes` for each of a
-    deep network's tensors would take as long as the arithmetic.
-    """
-    for i in range(len(objects)):
-        objects[i] = pointer(objects[i] + header, np.intp)[0]
-
-
-def _table(rows: Sequence[Sequence[Array]], offsets: Array) -> tuple[Array, Array, Array]:
-    """Locate every tensor, and add a last row that reads as zeros."""
-    tensors = [tensor for row in rows for tensor in row]
-    blank = [0] * (len(offsets) - 1)
-    addresses = np.array([*map(id, tensors), *blank], np.intp)
-    _follow(addresses[: len(tensors)], object.__basicsize__)
-    # Screening lets through only one other type.
-    codes = np.array([_CODES.get(tensor.dtype, blocks.BFLOAT16) for tensor in tensors] + blank, np.uint8)
-    return addresses.reshape(-1, len(blank)), codes.reshape(-1, len(blank)), offsets
-
-
-def _scratch(height: int, width: int, dtype: np.dtype[Any]) -> Array:
-    """Zeros that start on a cache line."""
-    size = height * width * dtype.itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    skip = -raw.ctypes.data % 64
-    return raw[skip : skip + size].view(dtype).reshape(height, width)
+_MIN_BLOCK_COLUMNS = 512  # however many rows there are
+_MAX_BLOCK_COLUMNS = 2048
+# A small model has smaller blocks, so that the scratch memory stays small beside it.
+_SMALL_BLOCK_COLUMNS = 256
+_MODEL_COLUMNS_PER_EXTRA_COLUMN = 32
 
 
 class CpuRows(Rows):
-    """Results do not depend on the number of threads."""
+    """Rows of NumPy arrays. Results do not depend on the number of threads."""
 
     def __init__(self, rows: Sequence[Sequence[Array]], precision: np.dtype[Any]) -> None:
         super().__init__(rows, precision)
-        self._table = _table(rows, self._offsets)  # bare addresses, whose owners `_rows` keeps alive
+        self._table = _make_table(rows, self._offsets)  # bare addresses, whose owners `_rows` keeps alive
 
     def gram(self, rows: Array, centre: int, columns: range | None = None) -> Array:
+        """Have each job sum an upper triangle, then add those up and mirror the result."""
         columns = columns or range(self.width)
-        n, side = len(rows), len(rows) + -len(rows) % 4
-        # A job has its own sums, which must stay small beside the input.
-        jobs = min(_jobs(n, len(columns)), max(2, len(columns) // (64 * n)))
-        parts = np.zeros((jobs, side, side))
-        self._run(loops.gram, rows, centre, side, columns, range(jobs), lambda job: (parts[job],))
-        upper: Array = (parts.sum(0) if jobs > 1 else parts[0])[:n, :n]
-        whole: Array = upper + upper.T
-        whole.flat[:: n + 1] = upper.diagonal()
-        return whole
+        count = len(rows)
+        side = _round_up(count, loops.TILE)
+        affordable_jobs = max(2, len(columns) // (_GRAM_JOB_COLUMNS_PER_ROW * count))
+        job_count = min(_job_count(count, len(columns)), affordable_jobs)
+        partial_sums = np.zeros((job_count, side, side))
+        self._run(loops.gram, rows, centre, side, columns, range(job_count), lambda job: (partial_sums[job],))
+        sums = partial_sums.sum(0) if job_count > 1 else partial_sums[0]
+        upper: Array = sums[:count, :count]
+        gram: Array = upper + upper.T
+        gram.flat[:: count + 1] = upper.diagonal()
+        return gram
 
     def weighted_sum(self, rows: Array, centre: int, weights: Array, out: Sequence[Array]) -> None:
+        """Sum in the working precision. Rows of no weight are not read, and so not checked."""
         weights = weights.astype(self.precision)
         used = (weights != 0) & (rows != centre)
-        self._write(loops.weighted_sum, rows[used], centre, 1, (weights[used],), out)
+        self._run_into(loops.weighted_sum, rows[used], centre, 1, (weights[used],), out)
 
     def order_statistic(
         self, rows: Array, centre: int, mixing: Array | None, keep: int, nearest: bool, out: Sequence[Array]
     ) -> None:
-        count = len(rows if mixing is None else mixing)
-        padded = np.zeros((0 if mixing is None else count + -count % 4, len(rows)), self.precision)
-        if mixing is not None:
-            padded[:count] = mixing
+        """Rank each column with a sorting network, which leaves out the steps that the result cannot need."""
+        if mixing is None:
+            count = len(rows)
+            padded_mixing = np.zeros((0, count), self.precision)
+        else:
+            count = len(mixing)
+            padded_mixing = np.zeros((_round_up(count, loops.TILE), len(rows)), self.precision)
+            padded_mixing[:count] = mixing
         network = selection_network(count, count if nearest else keep)
-        settings = padded, network, (count, keep, int(nearest))
-        self._write(loops.order_statistic, rows, centre, len(rows) + len(padded) + 3, settings, out)
+        window = (count, keep, int(nearest))
+        work_rows = len(rows) + len(padded_mixing) + loops.AVERAGING_ROWS
+        self._run_into(loops.order_statistic, rows, centre, work_rows, (padded_mixing, network, window), out)
 
-    def _write(
+    def _run_into(
         self,
         loop: Any,
         rows: Array,
         centre: int,
-        height: int,
+        work_rows: int,
         settings: tuple[Any, ...],
         out: Sequence[Array],
     ) -> None:
+        """Run over all columns a loop whose last arguments are `settings` and the tensors that it writes."""
         self._out = out  # after Ctrl-C, another thread may still be writing to it
-        extra = (*settings, _table([out], self._offsets))
+        arguments = (*settings, _make_table([out], self._offsets))
         # Last job first: the end of the data is still in cache from the Gram pass.
-        jobs = range(_jobs(len(rows), self.width))[::-1]
-        self._run(loop, rows, centre, height, range(self.width), jobs, lambda _: extra)
+        jobs = range(_job_count(len(rows), self.width))[::-1]
+        self._run(loop, rows, centre, work_rows, range(self.width), jobs, lambda _: arguments)
 
     def _run(
         self,
         loop: Any,
         rows: Array,
         centre: int,
-        height: int,
+        work_rows: int,
         columns: range,
         jobs: range,
-        extra: Callable[[int], tuple[Any, ...]],
+        arguments_of: Callable[[int], tuple[Any, ...]],
     ) -> None:
-        fits = _BLOCK_BYTES // (height * self.precision.itemsize)
-        block = min(max(fits, 512), 2048, len(columns) // 32 + 256) // loops.STRIP * loops.STRIP
-        count = -(-len(columns) // block)
-        edges = [count * job // len(jobs) * block for job in range(len(jobs) + 1)]
+        """Run a compiled loop over `columns`, in these jobs. Raises UnsoundRowsError if it flags any row.
+
+        `work_rows` is how many rows of scratch memory the loop needs for its data, and `arguments_of` gives
+        a job's last arguments.
+        """
+        block_width = _block_width(work_rows * self.precision.itemsize, len(columns))
+        block_count = _round_up(len(columns), block_width) // block_width
+        edges = [block_count * job // len(jobs) * block_width for job in range(len(jobs) + 1)]
         faulty = np.zeros(self.zero + 1, bool)
 
-        def worker(numbers: Iterator[int]) -> None:
-            work = _scratch(loops.RESERVED + height, block + loops.PAD, self.precision)
-            for job in map(jobs.__getitem__, numbers):
+        def worker(turns: Iterator[int]) -> None:
+            work = _aligned_zeros(loops.FIRST_DATA_ROW + work_rows, block_width + loops.PAD, self.precision)
+            for turn in turns:
+                job = jobs[turn]
                 part = columns[edges[job] : edges[job + 1]]
-                loop(part.start, part.stop, work, self._table, faulty, rows, centre, *extra(job))
+                loop(part.start, part.stop, work, self._table, faulty, rows, centre, *arguments_of(job))
 
-        share(worker, len(jobs))
-        if unsound := faulty.nonzero()[0].tolist():
+        run_jobs(worker, len(jobs))
+        unsound = faulty.nonzero()[0].tolist()
+        if unsound:
             raise UnsoundRowsError(unsound)
 
 
-def _jobs(height: int, width: int) -> int:
-    """How many pieces to cut a pass into. Work grows faster than the height, hence the factor."""
-    work = width * height * (1 + height // 32) / _VALUES_A_JOB
-    return 1 if work < 1 else min(_MAX_JOBS, 2 * int(work**0.5))
+@kernel
+def _ids_to_addresses(ids: Array, header_bytes: int) -> None:
+    """Replace each array's id by the address of its data.
+
+    NumPy's C ABI keeps that pointer first after the object header. Asking `.ctypes` for each of a
+    deep network's tensors would take as long as the arithmetic.
+    """
+    for i in range(len(ids)):
+        ids[i] = pointer(ids[i] + header_bytes, np.intp)[0]
+
+
+def _make_table(rows: Sequence[Sequence[Array]], offsets: Array) -> tuple[Array, Array, Array]:
+    """Return the table that locates every tensor (see `blocks`), with a last row that reads as zeros."""
+    tensors = [tensor for row in rows for tensor in row]
+    row_length = len(offsets) - 1
+    addresses = np.array([*map(id, tensors)] + [0] * row_length, np.intp)
+    _ids_to_addresses(addresses[: len(tensors)], object.__basicsize__)
+    # Screening lets through only one other type.
+    tensor_codes = [_CODES.get(tensor.dtype, blocks.BFLOAT16) for tensor in tensors]
+    codes = np.array(tensor_codes + [blocks.ZERO] * row_length, np.uint8)
+    return addresses.reshape(-1, row_length), codes.reshape(-1, row_length), offsets
+
+
+def _aligned_zeros(height: int, width: int, dtype: np.dtype[Any]) -> Array:
+    """Return a matrix of zeros that starts on a cache line."""
+    size = height * width * dtype.itemsize
+    memory = np.zeros(size + _CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES
+    return memory[start : start + size].view(dtype).reshape(height, width)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
+def _block_width(column_bytes: int, column_count: int) -> int:
+    """Return how many columns a block has, in a pass over this many columns of this size."""
+    cache_limit = max(_BLOCK_BYTES // column_bytes, _MIN_BLOCK_COLUMNS)
+    model_limit = _SMALL_BLOCK_COLUMNS + column_count // _MODEL_COLUMNS_PER_EXTRA_COLUMN
+    width = min(cache_limit, model_limit, _MAX_BLOCK_COLUMNS)
+    return width - width % loops.STRIP
+
+
+def _job_count(row_count: int, column_count: int) -> int:
+    """Return how many jobs to cut a pass into."""
+    work = column_count * row_count * (1 + row_count // _ROWS_THAT_DOUBLE_WORK) / _MIN_JOB_VALUES
+    if work < 1:
+        return 1
+    return min(_MAX_JOBS, 2 * int(work**0.5))

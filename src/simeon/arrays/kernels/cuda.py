@@ -1,7 +1,4 @@
-"""The CUDA back end, in plain torch, so that it also runs on a CPU under test.
-
-Its arithmetic is float64, which neither TF32 nor a caller's autocast can coarsen.
-"""
+"""The CUDA back end, in plain torch, so that it also runs on a CPU under test."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -16,71 +13,103 @@ from simeon.types import Array
 
 BLOCK_VALUES = 1 << 23  # of all rows together: the scratch memory, whatever the model's size
 _STRIP = 512  # columns to one product; a single long one would leave most of the device idle
+_STRIP_COLUMNS_PER_ROW = 4  # at least, so that the strips' products stay small beside the block
 
 
 class CudaRows(Rows):
+    """Rows of torch tensors. The arithmetic is float64, which neither TF32 nor autocast can coarsen."""
+
     def gram(self, rows: Array, centre: int, columns: range | None = None) -> Array:
-        n = len(rows)
-        total = self._tensor(np.zeros((n, n)))
-        for _, block, _ in self._blocks(rows, centre, columns):
-            strips = block.shape[1] // max(_STRIP, 4 * n) or 1
-            block = torch.nn.functional.pad(block, (0, -block.shape[1] % strips))
-            block = block.view(n, strips, block.shape[1] // strips).transpose(0, 1)
+        """Cut each block into strips of columns, and multiply those as one batch."""
+        count = len(rows)
+        strip_width = max(_STRIP, _STRIP_COLUMNS_PER_ROW * count)
+        total = self._to_device(np.zeros((count, count)))
+        for _, block, _ in self._read_blocks(rows, centre, columns):
+            strip_count = max(1, block.shape[1] // strip_width)
+            block = torch.nn.functional.pad(block, (0, -block.shape[1] % strip_count))
+            block = block.view(count, strip_count, block.shape[1] // strip_count).transpose(0, 1)
             total += (block @ block.mT).sum(0)
         return ((total + total.T) / 2).numpy(force=True)
 
     def weighted_sum(self, rows: Array, centre: int, weights: Array, out: Sequence[Array]) -> None:
+        """Take one product for each block. Rows of no weight are not read, and so not checked."""
         used = (weights != 0) & (rows != centre)
-        shares = self._tensor(weights[used])
-        for span, block, middle in self._blocks(rows[used], centre):
-            self._deliver(middle + shares @ block, span, out)
+        used_weights = self._to_device(weights[used])
+        for span, block, centre_block in self._read_blocks(rows[used], centre):
+            self._write_block(centre_block + used_weights @ block, span, out)
 
     def order_statistic(
         self, rows: Array, centre: int, mixing: Array | None, keep: int, nearest: bool, out: Sequence[Array]
     ) -> None:
-        mixer = None if mixing is None else self._tensor(mixing)
-        for span, block, middle in self._blocks(rows, centre):
-            ranked = (block if mixer is None else mixer @ block).sort(0).values
+        """Sort every column of each block in full."""
+        device_mixing = None if mixing is None else self._to_device(mixing)
+        for span, block, centre_block in self._read_blocks(rows, centre):
+            if device_mixing is not None:
+                block = device_mixing @ block
+            ranked = block.sort(0).values
             count = len(ranked)
             median = (ranked[(count - 1) // 2] + ranked[count // 2]) / 2
             ranked -= median
-            chosen = ranked[:keep] if nearest else ranked[(count - keep) // 2 : (count + keep) // 2]
-            # The nearest are consecutive, so they hold exactly one of the ranks i, i + keep, …
-            for rivals in ranked.split(keep)[1:] if nearest else ():
-                held = chosen[: len(rivals)]
-                held.copy_(rivals.where(rivals.abs() < held.abs(), held))
-            self._deliver(middle + median + chosen.mean(0), span, out)
+            if nearest:
+                chosen = _nearest_to_zero(ranked, keep)
+            else:
+                chosen = ranked[(count - keep) // 2 : (count + keep) // 2]
+            self._write_block(centre_block + median + chosen.mean(0), span, out)
 
-    def _tensor(self, array: Array) -> torch.Tensor:
+    def _to_device(self, array: Array) -> torch.Tensor:
         return torch.tensor(array, dtype=torch.float64, device=self._rows[0][0].device)
 
-    def _pieces(self, row: Sequence[Any], span: range) -> list[torch.Tensor]:
-        """Views of a row's tensors that together hold these columns."""
-        first, last = (bisect_right(self._offsets, column) - 1 for column in (span.start, span.stop - 1))
-        return [
-            row[i].view(-1)[max(span.start - start, 0) : span.stop - start]
-            for i, start in enumerate(self._offsets[first : last + 1].tolist(), first)
-        ]
+    def _views(self, row: Sequence[Any], span: range) -> list[torch.Tensor]:
+        """Return views of a row's tensors that together hold these columns."""
+        first = bisect_right(self._offsets, span.start) - 1
+        last = bisect_right(self._offsets, span.stop - 1) - 1
+        views = []
+        for index, offset in enumerate(self._offsets[first : last + 1].tolist(), first):
+            start = max(span.start - offset, 0)
+            views.append(row[index].view(-1)[start : span.stop - offset])
+        return views
 
-    def _blocks(
+    def _read_blocks(
         self, rows: Array, centre: int, columns: range | None = None
     ) -> Iterator[tuple[range, torch.Tensor, torch.Tensor]]:
-        """Some columns at a time: the rows less the centre, and the centre."""
-        columns, read = columns or range(self.width), [*rows.tolist(), centre]
-        peaks, step = self._tensor(np.zeros(len(read))), max(1, BLOCK_VALUES // len(read))
-        for start in range(0, len(columns), step):
-            span = columns[start : start + step]
-            blank = [peaks.new_zeros(len(span), dtype=torch.float32)] if self.zero in read else []
-            parts = [blank if row == self.zero else self._pieces(self._rows[row], span) for row in read]
-            block = torch.cat([piece for part in parts for piece in part]).view(len(read), -1)
-            peaks = peaks.maximum(torch.linalg.vector_norm(block, torch.inf, dim=1))  # NaN stays NaN
-            middle = block[-1].double()
-            yield span, block[:-1] - middle, middle
-        sound = (peaks <= MAX_MAGNITUDE).tolist()  # the one wait for the device in a pass
-        if unsound := sorted({row for row, fine in zip(read, sound, strict=True) if not fine}):
-            raise UnsoundRowsError(unsound)
+        """Yield for each block its columns, the rows less the centre, and the centre.
 
-    def _deliver(self, values: torch.Tensor, span: range, out: Sequence[Array]) -> None:
-        pieces = self._pieces(out, span)
-        for piece, part in zip(pieces, values.split([len(piece) for piece in pieces]), strict=True):
-            piece.copy_(part)
+        Raises UnsoundRowsError after the last block, if any value failed screening.
+        """
+        columns = columns or range(self.width)
+        all_rows = [*rows.tolist(), centre]
+        peaks = self._to_device(np.zeros(len(all_rows)))
+        block_width = max(1, BLOCK_VALUES // len(all_rows))
+        for start in range(0, len(columns), block_width):
+            span = columns[start : start + block_width]
+            pieces = []
+            for row in all_rows:
+                if row == self.zero:
+                    pieces.append(peaks.new_zeros(len(span), dtype=torch.float32))
+                else:
+                    pieces += self._views(self._rows[row], span)
+            block = torch.cat(pieces).view(len(all_rows), -1)
+            peaks = peaks.maximum(torch.linalg.vector_norm(block, torch.inf, dim=1))  # NaN stays NaN
+            centre_block = block[-1].double()
+            yield span, block[:-1] - centre_block, centre_block
+        soundness = (peaks <= MAX_MAGNITUDE).tolist()  # the one wait for the device in a pass
+        unsound = {row for row, is_sound in zip(all_rows, soundness, strict=True) if not is_sound}
+        if unsound:
+            raise UnsoundRowsError(sorted(unsound))
+
+    def _write_block(self, values: torch.Tensor, span: range, out: Sequence[Array]) -> None:
+        """Round `values` into these columns of the tensors `out`."""
+        views = self._views(out, span)
+        parts = values.split([len(view) for view in views])
+        for view, part in zip(views, parts, strict=True):
+            view.copy_(part)
+
+
+def _nearest_to_zero(ranked: torch.Tensor, keep: int) -> torch.Tensor:
+    """Return the `keep` values nearest to zero in each sorted column. They overwrite the first rows."""
+    chosen = ranked[:keep]
+    # The nearest are consecutive, so they hold exactly one of the ranks i, i + keep, …
+    for rivals in ranked.split(keep)[1:]:
+        best = chosen[: len(rivals)]
+        best.copy_(rivals.where(rivals.abs() < best.abs(), best))
+    return chosen

@@ -1,215 +1,286 @@
-"""The compiled loops. Each takes a range of columns, a block at a time, so blocks stay in cache.
+"""The compiled loops. Each goes through a range of columns a block at a time, so that blocks stay in cache.
 
-`work` is a zeroed scratch matrix in the working precision. Its first row stays zero, its second
-holds the centre row's block, which is subtracted from the others as they are read, and its third
-is spare.
-`faulty[row]` is set for a row that fails screening.
+The three public ones begin with the same arguments:
+
+- `start` and `stop` bound the columns.
+- `work` is a zeroed scratch matrix in the working precision, as wide as a block and its padding.
+- `table` locates the tensors, as `blocks` describes.
+- `faulty[row]` is set for a row that fails screening.
+- `rows` are the indices of the rows to read, and `centre` that of the row to subtract from them.
+
+Inside, a matrix is a pointer and a `stride`, which is the number of elements from one row to the next.
 """
 
 from typing import Any
 
-from simeon.arrays.kernels.blocks import address, read, tensor_at, write
+from simeon.arrays.kernels.blocks import address_of, read_span, tensor_at, write_span
 from simeon.arrays.kernels.simd import (
-    ahead,
+    advance,
+    cast_like,
     helper,
     kernel,
     lanes,
     load,
+    min_max,
     multiply_add,
-    narrow,
-    ordered,
     pointer,
     prefetch,
     splat,
     start_of,
     store,
-    total,
+    sum_lanes,
 )
 
+TILE = 4  # rows or vectors that are handled at once; the helpers below are written out for this number
 STRIP = 64  # blocks are whole strips: four vectors of the widest kind
 PAD = 16  # spare columns, so that rows do not compete for one cache set
-RESERVED = 3  # rows of `work` ahead of the data
+
+# The rows of `work`.
+_ZERO_ROW = 0  # stays zero
+_CENTRE_ROW = 1  # the centre's block, which is subtracted from the others as they are read
+_SPARE_ROW = 2  # values on their way from another precision
+FIRST_DATA_ROW = 3
+AVERAGING_ROWS = 3  # what `order_statistic` needs at the end: the nearest values, the median and the result
+
+
+@helper
+def _row_of(work: Any, row: int) -> Any:
+    """Return a pointer to the start of a row of `work`."""
+    return advance(start_of(work), row * work.shape[1])
 
 
 @kernel
-def _fetch(table: Any, rows: Any, weights: Any, centre: int, span: Any, work: Any, faulty: Any) -> None:
-    """Read a block of `rows`, less the centre: one under another, or as one weighted sum."""
-    zero, stride = start_of(work), work.shape[1]
-    middle, data = ahead(zero, stride), ahead(zero, RESERVED * stride)
+def _read_block(table: Any, rows: Any, weights: Any, centre: int, span: Any, work: Any, faulty: Any) -> None:
+    """Read a block of `rows`, less the centre, into the data rows of `work`.
+
+    They go one under another if `weights` is empty. Otherwise their weighted sum is added to the first.
+    """
+    stride = work.shape[1]
+    zeros = _row_of(work, _ZERO_ROW)
+    centre_block = _row_of(work, _CENTRE_ROW)
+    spare = _row_of(work, _SPARE_ROW)
+    data = _row_of(work, FIRST_DATA_ROW)
+    # Step -1 reads the centre itself, so that `read_span` is inlined only once.
     for i in range(-1, len(rows)):
         if i < 0:
-            row, less, weight, to = centre, zero, narrow(0, zero), middle
+            row = centre
+            origin = zeros
+            weight = cast_like(0, zeros)
+            target = centre_block
         elif len(weights):
-            row, less, weight, to = rows[i], middle, weights[i], data
+            row = rows[i]
+            origin = centre_block
+            weight = weights[i]
+            target = data
         else:
-            row, less, weight, to = rows[i], middle, narrow(0, zero), ahead(data, i * stride)
-        following = (rows[i + 1], 0) if i + 1 < len(rows) else (centre, stride - PAD)
-        if not read(table, row, following, span, less, weight, to, ahead(middle, stride)):
+            row = rows[i]
+            origin = centre_block
+            weight = cast_like(0, zeros)
+            target = advance(data, i * stride)
+        # After the last row comes the next block of the centre.
+        next_read = (rows[i + 1], 0) if i + 1 < len(rows) else (centre, stride - PAD)
+        if not read_span(table, row, next_read, span, origin, weight, target, spare):
             faulty[row] = True
 
 
 @kernel
-def _deliver(out: Any, span: Any, work: Any, row: int) -> None:
-    """Add the centre back to a row of `work`, and write it out."""
-    middle = ahead(start_of(work), work.shape[1])
-    values = ahead(start_of(work), row * work.shape[1])
-    for k in range(span[2] - span[1]):
-        values[k] += middle[k]
-    write(out, span, values)
+def _write_block(out: Any, span: Any, work: Any, row: int) -> None:
+    """Add the centre back to a row of `work`, and write it to the tensors in the table `out`."""
+    _, start, stop = span
+    centre_block = _row_of(work, _CENTRE_ROW)
+    values = _row_of(work, row)
+    for k in range(stop - start):
+        values[k] += centre_block[k]
+    write_span(out, span, values)
 
 
 @helper
-def _four(base: Any, index: int, step: int) -> Any:
-    at = ahead(base, index)
-    return load(at, 0), load(at, step), load(at, 2 * step), load(at, 3 * step)
+def _load_four(base: Any, index: int, step: int) -> Any:
+    """Return the four vectors that lie `step` elements apart, from `index` on."""
+    first = advance(base, index)
+    return load(first, 0), load(first, step), load(first, 2 * step), load(first, 3 * step)
 
 
 @helper
 def _store_four(base: Any, index: int, step: int, vectors: Any) -> None:
-    at = ahead(base, index)
-    store(at, 0, vectors[0])
-    store(at, step, vectors[1])
-    store(at, 2 * step, vectors[2])
-    store(at, 3 * step, vectors[3])
+    """Store four vectors `step` elements apart, from `index` on."""
+    first = advance(base, index)
+    store(first, 0, vectors[0])
+    store(first, step, vectors[1])
+    store(first, 2 * step, vectors[2])
+    store(first, 3 * step, vectors[3])
 
 
 @helper
-def _add_products(a: Any, b: Any, sums: Any) -> Any:
+def _add_products(factor: Any, vectors: Any, sums: Any) -> Any:
+    """Return `sums + factor * vectors`, for four sums and four vectors."""
     return (
-        multiply_add(a, b[0], sums[0]),
-        multiply_add(a, b[1], sums[1]),
-        multiply_add(a, b[2], sums[2]),
-        multiply_add(a, b[3], sums[3]),
+        multiply_add(factor, vectors[0], sums[0]),
+        multiply_add(factor, vectors[1], sums[1]),
+        multiply_add(factor, vectors[2], sums[2]),
+        multiply_add(factor, vectors[3], sums[3]),
     )
 
 
 @helper
-def _zeros(like: Any) -> Any:
-    zero = splat(narrow(0, like))
+def _four_zeros(like: Any) -> Any:
+    """Return four vectors of zeros, of the type that `like` points to."""
+    zero = splat(cast_like(0, like))
     return zero, zero, zero, zero
 
 
 @helper
-def _add_totals(out: Any, sums: Any, first: int) -> None:
-    if first < 1:
-        out[0] += total(sums[0])
-    if first < 2:
-        out[1] += total(sums[1])
-    if first < 3:
-        out[2] += total(sums[2])
-    out[3] += total(sums[3])
+def _add_totals(out: Any, sums: Any, skip: int) -> None:
+    """Add the totals of four vectors to four consecutive numbers, apart from the first `skip` of them."""
+    if skip < 1:
+        out[0] += sum_lanes(sums[0])
+    if skip < 2:
+        out[1] += sum_lanes(sums[1])
+    if skip < 3:
+        out[2] += sum_lanes(sums[2])
+    out[3] += sum_lanes(sums[3])
 
 
 @helper
-def _tile(
-    left: Any, right: Any, stride: int, width: int, upcoming: Any, out: Any, side: int, slope: int
+def _add_tile(
+    left: Any, right: Any, stride: int, width: int, upcoming: Any, out: Any, out_stride: int, slope: int
 ) -> None:
-    """Add 4×4 products to `out`. With a slope of 1, those under the diagonal are compiled away."""
-    s0 = s1 = s2 = s3 = _zeros(left)
+    """Add to `out` the inner products of four rows from `left` with four from `right`.
+
+    With a `slope` of 1, those under the diagonal are compiled away. `upcoming` is fetched into cache.
+    """
+    sums0 = _four_zeros(left)
+    sums1 = _four_zeros(left)
+    sums2 = _four_zeros(left)
+    sums3 = _four_zeros(left)
     for k in range(0, width, lanes(left)):
         prefetch(upcoming, k)
-        a, b = _four(left, k, stride), _four(right, k, stride)
-        s0, s1 = _add_products(a[0], b, s0), _add_products(a[1], b, s1)
-        s2, s3 = _add_products(a[2], b, s2), _add_products(a[3], b, s3)
-    _add_totals(out, s0, 0)
-    _add_totals(ahead(out, side), s1, slope)
-    _add_totals(ahead(out, 2 * side), s2, 2 * slope)
-    _add_totals(ahead(out, 3 * side), s3, 3 * slope)
+        lefts = _load_four(left, k, stride)
+        rights = _load_four(right, k, stride)
+        sums0 = _add_products(lefts[0], rights, sums0)
+        sums1 = _add_products(lefts[1], rights, sums1)
+        sums2 = _add_products(lefts[2], rights, sums2)
+        sums3 = _add_products(lefts[3], rights, sums3)
+    _add_totals(out, sums0, 0)
+    _add_totals(advance(out, out_stride), sums1, slope)
+    _add_totals(advance(out, 2 * out_stride), sums2, 2 * slope)
+    _add_totals(advance(out, 3 * out_stride), sums3, 3 * slope)
 
 
 @kernel
 def gram(start: int, stop: int, work: Any, table: Any, faulty: Any, rows: Any, centre: int, out: Any) -> None:
-    """Add the rows' products to the upper triangle of `out`, whose side is a multiple of four."""
-    stride, side = work.shape[1], len(out)
-    data = ahead(start_of(work), RESERVED * stride)
+    """Add the rows' inner products to the upper triangle of `out`, whose side is a multiple of `TILE`."""
+    stride = work.shape[1]
+    side = len(out)
+    data = _row_of(work, FIRST_DATA_ROW)
+    tile_count = side * (side + TILE) // (2 * TILE * TILE)
     for first in range(start, stop, stride - PAD):
         width = min(stride - PAD, stop - first)
-        span = (tensor_at(table, first), first, first + width)
-        _fetch(table, rows, work[0, :0], centre, span, work, faulty)
+        end = first + width
+        no_weights = work[0, :0]
+        _read_block(table, rows, no_weights, centre, (tensor_at(table, first), first, end), work, faulty)
+        # A short block may end inside a vector, whose other lanes still hold the block before.
         for i in range(side):
             for k in range(width, width + -width % lanes(data)):
                 data[i * stride + k] = 0
-        # Each tile fetches a row of the next block, so that memory and arithmetic overlap.
-        tensor, done, tiles = tensor_at(table, span[2]), 0, side * (side + 4) // 32
-        for i in range(0, side, 4):
-            for j in range(i, side, 4):
-                row, done = rows[done * len(rows) // tiles], done + 1
-                upcoming = pointer(address(table, row, tensor, span[2]), data)
-                left, right = ahead(data, i * stride), ahead(data, j * stride)
-                tile = ahead(start_of(out), i * side + j)
+        next_tensor = tensor_at(table, end)
+        tiles_done = 0
+        for i in range(0, side, TILE):
+            for j in range(i, side, TILE):
+                # Each tile fetches a row of the next block, so that memory and arithmetic overlap.
+                next_row = rows[tiles_done * len(rows) // tile_count]
+                upcoming = pointer(address_of(table, next_row, next_tensor, end), data)
+                left = advance(data, i * stride)
+                right = advance(data, j * stride)
+                tile = advance(start_of(out), i * side + j)
                 if i == j:
-                    _tile(left, left, stride, width, upcoming, tile, side, 1)
+                    _add_tile(left, left, stride, width, upcoming, tile, side, 1)
                 else:
-                    _tile(left, right, stride, width, upcoming, tile, side, 0)
+                    _add_tile(left, right, stride, width, upcoming, tile, side, 0)
+                tiles_done += 1
 
 
 @kernel
 def weighted_sum(
     start: int, stop: int, work: Any, table: Any, faulty: Any, rows: Any, centre: int, weights: Any, out: Any
 ) -> None:
-    """Write centre + Σ weight·(row − centre). No weight may be zero."""
+    """Write centre + Σ weight·(row − centre) to the table `out`. No weight may be zero."""
     stride = work.shape[1]
-    sums = ahead(start_of(work), RESERVED * stride)
+    sums = _row_of(work, FIRST_DATA_ROW)
     for first in range(start, stop, stride - PAD):
         span = (tensor_at(table, first), first, min(first + stride - PAD, stop))
         for k in range(stride):
             sums[k] = 0
-        _fetch(table, rows, weights, centre, span, work, faulty)
-        _deliver(out, span, work, RESERVED)
+        _read_block(table, rows, weights, centre, span, work, faulty)
+        _write_block(out, span, work, FIRST_DATA_ROW)
 
 
 @helper
-def _mix(mixing: Any, source: Any, stride: int, to: Any) -> None:
-    """Four vectors of each row of `mixing @ source`, four rows at a time."""
+def _mix(mixing: Any, source: Any, stride: int, out: Any) -> None:
+    """Write the first four vectors of each row of `mixing @ source` to `out`, four rows at a time."""
     step = lanes(source)
-    for i in range(0, len(mixing), 4):
-        s0 = s1 = s2 = s3 = _zeros(source)
+    for i in range(0, len(mixing), TILE):
+        sums0 = _four_zeros(source)
+        sums1 = _four_zeros(source)
+        sums2 = _four_zeros(source)
+        sums3 = _four_zeros(source)
         for j in range(mixing.shape[1]):
-            x = _four(source, j * stride, step)
-            s0 = _add_products(splat(mixing[i, j]), x, s0)
-            s1 = _add_products(splat(mixing[i + 1, j]), x, s1)
-            s2 = _add_products(splat(mixing[i + 2, j]), x, s2)
-            s3 = _add_products(splat(mixing[i + 3, j]), x, s3)
-        _store_four(to, i * stride, step, s0)
-        _store_four(to, (i + 1) * stride, step, s1)
-        _store_four(to, (i + 2) * stride, step, s2)
-        _store_four(to, (i + 3) * stride, step, s3)
+            vectors = _load_four(source, j * stride, step)
+            sums0 = _add_products(splat(mixing[i, j]), vectors, sums0)
+            sums1 = _add_products(splat(mixing[i + 1, j]), vectors, sums1)
+            sums2 = _add_products(splat(mixing[i + 2, j]), vectors, sums2)
+            sums3 = _add_products(splat(mixing[i + 3, j]), vectors, sums3)
+        _store_four(out, i * stride, step, sums0)
+        _store_four(out, (i + 1) * stride, step, sums1)
+        _store_four(out, (i + 2) * stride, step, sums2)
+        _store_four(out, (i + 3) * stride, step, sums3)
 
 
 @helper
 def _sort(network: Any, data: Any, stride: int) -> None:
-    """Sort four vectors' worth of columns."""
+    """Put the columns in the first four vectors of `data` through a sorting network."""
     step = lanes(data)
-    for c in range(len(network)):
-        i, j = network[c, 0] * stride, network[c, 1] * stride
-        a, b = _four(data, i, step), _four(data, j, step)
-        p, q = ordered(a[0], b[0]), ordered(a[1], b[1])
-        r, s = ordered(a[2], b[2]), ordered(a[3], b[3])
-        _store_four(data, i, step, (p[0], q[0], r[0], s[0]))
-        _store_four(data, j, step, (p[1], q[1], r[1], s[1]))
+    for pair in range(len(network)):
+        low_start = network[pair, 0] * stride
+        high_start = network[pair, 1] * stride
+        lows = _load_four(data, low_start, step)
+        highs = _load_four(data, high_start, step)
+        low0, high0 = min_max(lows[0], highs[0])
+        low1, high1 = min_max(lows[1], highs[1])
+        low2, high2 = min_max(lows[2], highs[2])
+        low3, high3 = min_max(lows[3], highs[3])
+        _store_four(data, low_start, step, (low0, low1, low2, low3))
+        _store_four(data, high_start, step, (high0, high1, high2, high3))
 
 
 @helper
 def _average(ranked: Any, stride: int, width: int, window: Any, median: Any, best: Any, out: Any) -> None:
-    """Average `keep` of each column's `count` sorted values: the middle ones, or those nearest the median."""
+    """Average `keep` of each column's `count` sorted values: the middle ones, or those nearest the median.
+
+    `window` is `(count, keep, nearest)`. `median` and `best` are scratch rows.
+    """
     count, keep, nearest = window
-    low, high = ahead(ranked, (count - 1) // 2 * stride), ahead(ranked, count // 2 * stride)
+    low = advance(ranked, (count - 1) // 2 * stride)
+    high = advance(ranked, count // 2 * stride)
     for k in range(width):
-        median[k] = (low[k] + high[k]) * narrow(0.5, out)
+        median[k] = (low[k] + high[k]) * cast_like(0.5, out)
         out[k] = 0
+    first_rank = 0 if nearest else (count - keep) // 2
+    rivals_end = count if nearest else 0
     for i in range(keep):
-        chosen = ahead(ranked, (i if nearest else (count - keep) // 2 + i) * stride)
+        chosen = advance(ranked, (first_rank + i) * stride)
         # The nearest are consecutive, so they hold exactly one of the ranks i, i + keep, …
-        for j in range(i + keep, count if nearest else 0, keep):
-            rival = ahead(ranked, j * stride)
+        for rank in range(i + keep, rivals_end, keep):
+            rivals = advance(ranked, rank * stride)
             for k in range(width):
-                x, y = chosen[k], rival[k]
-                best[k] = y if abs(y - median[k]) < abs(x - median[k]) else x
+                value = chosen[k]
+                rival = rivals[k]
+                best[k] = rival if abs(rival - median[k]) < abs(value - median[k]) else value
             chosen = best
         for k in range(width):
             out[k] += chosen[k] - median[k]
     for k in range(width):
-        out[k] = median[k] + out[k] / narrow(keep, out)
+        out[k] = median[k] + out[k] / cast_like(keep, out)
 
 
 @kernel
@@ -228,18 +299,23 @@ def order_statistic(
 ) -> None:
     """Write an average of ranks, per column, of the rows or of `mixing @ rows` if that is not empty.
 
-    After the data, `work` has room for the mixed rows and three more.
+    `network` sorts the columns, and `window` says which ranks to average, as in `_average`. After the data,
+    `work` has room for the mixed rows and then for `AVERAGING_ROWS` more.
     """
-    stride, last = work.shape[1], len(work) - 1
-    data = ahead(start_of(work), RESERVED * stride)
-    ranked = ahead(data, len(rows) * stride if len(mixing) else 0)
-    result = ahead(start_of(work), last * stride)
+    stride = work.shape[1]
+    result_row = len(work) - 1
+    data = _row_of(work, FIRST_DATA_ROW)
+    ranked = advance(data, len(rows) * stride if len(mixing) else 0)
+    best = _row_of(work, result_row - 2)
+    median = _row_of(work, result_row - 1)
+    result = _row_of(work, result_row)
     for first in range(start, stop, stride - PAD):
         width = min(stride - PAD, stop - first)
         span = (tensor_at(table, first), first, first + width)
-        _fetch(table, rows, work[0, :0], centre, span, work, faulty)
-        for k in range(0, width, 4 * lanes(data)):
-            _mix(mixing, ahead(data, k), stride, ahead(ranked, k))
-            _sort(network, ahead(ranked, k), stride)
-        _average(ranked, stride, width, window, ahead(result, -stride), ahead(result, -2 * stride), result)
-        _deliver(out, span, work, last)
+        no_weights = work[0, :0]
+        _read_block(table, rows, no_weights, centre, span, work, faulty)
+        for k in range(0, width, TILE * lanes(data)):
+            _mix(mixing, advance(data, k), stride, advance(ranked, k))
+            _sort(network, advance(ranked, k), stride)
+        _average(ranked, stride, width, window, median, best, result)
+        _write_block(out, span, work, result_row)

@@ -16,11 +16,13 @@ from threadpoolctl import ThreadpoolController
 
 
 def thread_count() -> int:
-    """`OMP_NUM_THREADS`, as NumPy and PyTorch obey it, or else the cores that we may use."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal() and int(asked):
-        return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return `OMP_NUM_THREADS`, as NumPy and PyTorch obey it, or else the number of cores that we may use."""
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdecimal() and int(requested):
+        return int(requested)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @cache
@@ -29,19 +31,20 @@ def _pool() -> concurrent.futures.Executor:
 
 
 @cache
-def _blas() -> tuple[Any, threading.Lock]:
+def _blas_and_lock() -> tuple[Any, threading.Lock]:
+    """Return the controller of BLAS's threads, and the lock that whoever limits them must hold."""
     return ThreadpoolController().select(user_api="blas"), threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):  # neither threads nor the locks that they hold survive a fork
     os.register_at_fork(after_in_child=_pool.cache_clear)
-    os.register_at_fork(after_in_child=_blas.cache_clear)
+    os.register_at_fork(after_in_child=_blas_and_lock.cache_clear)
 
 
 @contextmanager
 def quiet_blas() -> Iterator[None]:
     """Keep BLAS on one thread. Its others would spin long after a small product, on the kernels' cores."""
-    blas, lock = _blas()
+    blas, lock = _blas_and_lock()
     if not lock.acquire(blocking=False):  # the limit is the process's, so one caller at a time sets it
         yield
         return
@@ -52,19 +55,23 @@ def quiet_blas() -> Iterator[None]:
         lock.release()
 
 
-def share(worker: Callable[[Iterator[int]], None], jobs: int) -> None:
-    """Run `worker` here and on spare threads. All draw job numbers from one iterator."""
-    numbers = iter(range(jobs))
-    spare = min(thread_count(), jobs) - 1 if jobs > 1 else 0
+def run_jobs(worker: Callable[[Iterator[int]], None], job_count: int) -> None:
+    """Run `worker` on this thread and on spare ones, and return when all the jobs are done.
+
+    Every worker is given the same iterator, from which it draws the numbers of its jobs.
+    """
+    pending_jobs = iter(range(job_count))
+    spare_threads = min(thread_count(), job_count) - 1 if job_count > 1 else 0
     futures: list[concurrent.futures.Future[None]] = []
     # Once the main thread has ended, there are no spare threads to be had: the pool refuses work, or its
     # module fails to load, which a second caller meets as an ImportError.
     with suppress(RuntimeError, ImportError):
-        futures.extend(_pool().submit(worker, numbers) for _ in range(spare))
+        for _ in range(spare_threads):
+            futures.append(_pool().submit(worker, pending_jobs))
     try:
-        worker(numbers)
+        worker(pending_jobs)
     finally:
-        list(numbers)  # after Ctrl-C, leave the others nothing to start
+        list(pending_jobs)  # after Ctrl-C, leave the others nothing to start
         for future in futures:
             if not future.cancel():
                 future.result()
