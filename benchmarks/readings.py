@@ -11,12 +11,12 @@ import numpy as np
 from simeon.arrays.buffers import is_statistic
 from simeon.experiment.files import shipped
 from simeon.experiment.sweep import read_sweep
-from simeon.lab.networks import Runner, build_network, load_weights
-from simeon.lab.partitions import partition
 from simeon.lab.simulation import Simulation
-from simeon.lab.training import Job, choose_trainer
-from simeon.lab.triggers import prepare_trigger
 from simeon.rules import Cohort, Memory, Simeon, SimeonPaper
+from simeon.simulation.attacks.triggers import prepare_trigger
+from simeon.tasks.classifiers.networks import Runner, build_network, load_weights
+from simeon.tasks.classifiers.partitions import partition
+from simeon.tasks.classifiers.training import Job, choose_trainer
 
 ROUNDS = 20
 CASES = (2, 20, 0.3), (6, 20, 0.33), (12, 30, 0.33)  # attackers, clients and γ

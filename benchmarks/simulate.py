@@ -15,11 +15,12 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from simeon.arrays.kernels.threads import thread_count
-from simeon.experiment.schema import Data, Experiment
-from simeon.lab.networks import build_network
-from simeon.lab.partitions import partition
+from simeon.experiment.schema import Experiment
 from simeon.lab.simulation import Simulation
-from simeon.lab.sources.public import fashion_mnist
+from simeon.tasks.classifiers.networks import build_network
+from simeon.tasks.classifiers.partitions import partition
+from simeon.tasks.classifiers.settings import Data
+from simeon.tasks.classifiers.sources.public import fashion_mnist
 
 
 def colour_images(folder):

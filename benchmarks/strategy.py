@@ -30,7 +30,7 @@ from simeon.deployment.scaffold import initialise
 from simeon.experiment.files import shipped
 from simeon.flower import RobustStrategy
 from simeon.integrations.flower.records import write_arrays
-from simeon.lab.networks import perceptron
+from simeon.tasks.classifiers.networks import perceptron
 
 ROUNDS = 5
 PLAIN_CLIENT = b"""

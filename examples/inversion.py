@@ -13,11 +13,11 @@ from functools import cache
 import numpy as np
 import torch
 
-from simeon.experiment.schema import Data
-from simeon.lab.networks import perceptron
-from simeon.lab.sources.public import fashion_mnist
 from simeon.privacy import Ledger, Noise, PrivateSGD, rehearse
 from simeon.report import figures
+from simeon.tasks.classifiers.networks import perceptron
+from simeon.tasks.classifiers.settings import Data
+from simeon.tasks.classifiers.sources.public import fashion_mnist
 
 SITES, BATCH, WIDTH, PIXELS = 20, 4, 128, 784
 

@@ -14,10 +14,10 @@ from simeon.deployment.app import App
 from simeon.deployment.home import ensure_key, pin, pinned
 from simeon.deployment.roles import role_of
 from simeon.deployment.scaffold import initialise
-from simeon.experiment.schema import Data
-from simeon.lab.networks import perceptron, weights_of
-from simeon.lab.sources.own import images
 from simeon.privacy.protocol import proposal, with_model
+from simeon.tasks.classifiers.networks import perceptron, weights_of
+from simeon.tasks.classifiers.settings import Data
+from simeon.tasks.classifiers.sources.own import images
 from simeon.transport.durable import STATE, DurableParty
 from simeon.transport.messages import COORDINATOR, DECLINED, FAILED, Message, respond
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from simeon.federation.record import Record
-from simeon.lab.frozen import frozen_tensors
+from simeon.tasks.classifiers.frozen import frozen_tensors
 
 NETWORK = """
 import torch

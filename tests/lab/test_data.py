@@ -12,9 +12,10 @@ import pytest
 from PIL import Image
 
 import simeon
-from simeon.experiment.schema import Data, Experiment
-from simeon.lab.data import load_dataset
-from simeon.lab.sources import public
+from simeon.experiment.classification import load_dataset
+from simeon.experiment.schema import Experiment
+from simeon.tasks.classifiers.settings import Data
+from simeon.tasks.classifiers.sources import public
 
 
 def load(name, path):

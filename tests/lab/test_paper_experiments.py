@@ -5,15 +5,15 @@ import pytest
 import torch
 
 import simeon
+from simeon.experiment.classification import load_dataset
 from simeon.experiment.files import shipped
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
+from simeon.experiment.shards import Shards
 from simeon.experiment.sweep import read_sweep
-from simeon.lab.data import load_dataset
-from simeon.lab.partitions import Shards
 from simeon.lab.simulation import Simulation
-from simeon.lab.training import Job
-from simeon.lab.triggers import prepare_trigger, redness
+from simeon.simulation.attacks.triggers import prepare_trigger, redness
+from simeon.tasks.classifiers.training import Job
 from simeon.validation import validate
 
 SIX = ["simeon", "simeon-paper", "mean", "median", "krum", "bulyan"]

@@ -13,12 +13,13 @@ import simeon
 from simeon.attacks import AnyAttack, RedCars
 from simeon.experiment.files import merged
 from simeon.experiment.roster import Roster
-from simeon.experiment.schema import Data, Experiment
-from simeon.lab.partitions import partition
+from simeon.experiment.schema import Experiment
 from simeon.lab.simulation import Simulation
 from simeon.privacy import Privacy
 from simeon.privacy.clear import Clear
 from simeon.privacy.protocol import Session
+from simeon.tasks.classifiers.partitions import partition
+from simeon.tasks.classifiers.settings import Data
 from simeon.transport.channel import Channel
 from simeon.transport.local import LocalTransport
 from simeon.validation import validate

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import simeon
-from simeon.experiment.schema import Data
 from simeon.federation.record import Record
-from simeon.lab.labels import check_classes
-from simeon.lab.sources.examples import Examples
-from simeon.lab.sources.tables import tables
+from simeon.tasks.classifiers.labels import check_classes
+from simeon.tasks.classifiers.settings import Data
+from simeon.tasks.classifiers.sources.examples import Examples
+from simeon.tasks.classifiers.sources.tables import tables
 
 CLEAN = "age,dose,ward,outcome\n" + "".join(
     f"{30 + i},{i / 4},{'AB'[i % 3 > 0]},{'well' if i % 2 else 'ill'}\n" for i in range(20)

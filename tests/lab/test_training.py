@@ -12,13 +12,14 @@ from torch import nn
 
 import simeon
 from simeon.attacks import Backdoor, LabelFlip
-from simeon.experiment.schema import Experiment, Training
-from simeon.lab.data import load_dataset
-from simeon.lab.networks import Runner, perceptron, vgg, weights_of
-from simeon.lab.training import Job, separate
-from simeon.lab.training.perceptron import PerceptronTrainer
-from simeon.lab.training.separate import SeparateTrainer
-from simeon.lab.training.stacked import StackedTrainer
+from simeon.experiment.classification import load_dataset
+from simeon.experiment.schema import Experiment
+from simeon.tasks.classifiers.networks import Runner, perceptron, vgg, weights_of
+from simeon.tasks.classifiers.settings import Training
+from simeon.tasks.classifiers.training import Job, separate
+from simeon.tasks.classifiers.training.perceptron import PerceptronTrainer
+from simeon.tasks.classifiers.training.separate import SeparateTrainer
+from simeon.tasks.classifiers.training.stacked import StackedTrainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

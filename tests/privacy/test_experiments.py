@@ -13,8 +13,8 @@ import simeon
 from simeon.experiment.schema import Experiment
 from simeon.federation.record import Record
 from simeon.lab.simulation import Simulation
-from simeon.lab.sources.public import FASHION_DEBIAN
 from simeon.privacy import Ledger, Noise, compression, rehearse
+from simeon.tasks.classifiers.sources.public import FASHION_DEBIAN
 from simeon.validation import validate
 
 MODES = ["clear", "masked", "committee", "homomorphic", "enclave"]

@@ -13,9 +13,9 @@ import simeon
 from simeon.deployment.app import App
 from simeon.deployment.marks import Marks
 from simeon.federation.record import Record
-from simeon.lab.sources.examples import Examples
 from simeon.privacy import Budget, Ledger
 from simeon.privacy.committee.verdict import Verdict
+from simeon.tasks.classifiers.sources.examples import Examples
 from simeon.transport.durable import DurableParty
 from simeon.transport.messages import respond
 

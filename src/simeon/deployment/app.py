@@ -13,13 +13,13 @@ from simeon.deployment import keys
 from simeon.errors import FileError, SettingError, unknown
 from simeon.experiment.files import anchored, merged, parse_table
 from simeon.experiment.roster import Roster
-from simeon.experiment.schema import OWN_DATA, Experiment
-from simeon.lab.runs import ENCODING
+from simeon.experiment.schema import Experiment
 from simeon.limits import MAX_APP_BYTES
 from simeon.privacy.protocol import Session
 from simeon.privacy.soundness import check, statement
 from simeon.settings import Settings
 from simeon.storage import Format, read_bytes, write_text
+from simeon.tasks.classifiers.settings import ENCODING, OWN_DATA
 from simeon.validation import validate
 
 EXPERIMENT = "experiment.toml"

@@ -24,12 +24,12 @@ from simeon.deployment.marks import Marks
 from simeon.errors import FileError
 from simeon.experiment.identity import LEDGERS_FOLDER
 from simeon.experiment.roster import Roster
-from simeon.lab.data import Dataset
-from simeon.lab.partitions import Shards
+from simeon.experiment.shards import Shards
 from simeon.privacy.dp.accounting import Event
 from simeon.privacy.dp.ledger import Ledger, read_events, tally, write_events
 from simeon.privacy.settings import Budget
 from simeon.storage import locked, read_bytes, write_text
+from simeon.tasks.classifiers.data import Dataset
 from simeon.transport.payloads import digest
 
 _log = logging.getLogger(__name__)

@@ -16,13 +16,13 @@ from simeon.experiment.roster import Roster
 from simeon.federation.metrics import scalars
 from simeon.federation.record import Round
 from simeon.integrations.flower.transport import GridTransport
-from simeon.lab.data import blank_dataset
-from simeon.lab.networks import Runner, build_network, load_weights, weights_of
 from simeon.lab.run import Run, Tuned
 from simeon.privacy.modes import protocol_of
 from simeon.privacy.protocol import TRAIN
 from simeon.settings import Settings
 from simeon.storage import Format, from_unchecked
+from simeon.tasks.classifiers.data import blank_dataset
+from simeon.tasks.classifiers.networks import Runner, build_network, load_weights, weights_of
 from simeon.transport.channel import Channel
 from simeon.transport.messages import DECLINED, FAILED, Message
 

@@ -17,11 +17,10 @@ from simeon.deployment import keys
 from simeon.deployment.app import App
 from simeon.deployment.home import KEY, SiteConfig
 from simeon.errors import FileError, ModelError, RefusalError, RepeatError, SettingError
-from simeon.experiment.schema import OWN_DATA
+from simeon.experiment.classification import load_dataset
 from simeon.extras import require
 from simeon.federation.record import Record, Round
 from simeon.federation.recorder import RECORD_FILE
-from simeon.lab.data import load_dataset
 from simeon.lab.population import Population, delivered
 from simeon.lab.runs import MODEL_FILE
 from simeon.limits import MAX_SETTINGS_BYTES
@@ -29,6 +28,7 @@ from simeon.privacy.enclave import Platform
 from simeon.privacy.modes import protocol_of
 from simeon.privacy.protocol import Contribution
 from simeon.storage import read_bytes
+from simeon.tasks.classifiers.settings import OWN_DATA
 from simeon.transport.messages import Message, Party, Store
 from simeon.transport.payloads import digest, json_to_array, stored_json
 from simeon.types import NamedArrays

@@ -16,17 +16,16 @@ from simeon.deployment import app, keys
 from simeon.deployment.app import App, Member, Members, check_deployable
 from simeon.deployment.remote import PUBLIC_TEST, PUBLIC_TEST_FILE
 from simeon.errors import FileError, SettingError
+from simeon.experiment.classification import load_dataset
 from simeon.experiment.files import merged, parse_overrides, read_experiment, read_table
-from simeon.experiment.identity import table_files
 from simeon.experiment.roster import Roster
-from simeon.experiment.schema import OWN_DATA, Experiment
+from simeon.experiment.schema import Experiment
 from simeon.federation.record import subfolder
-from simeon.lab.data import load_dataset
-from simeon.lab.encoding import encode
-from simeon.lab.runs import ENCODING
 from simeon.lab.simulation import Simulation
-from simeon.lab.sources import SOURCES
 from simeon.storage import write_secret, write_text
+from simeon.tasks.classifiers.encoding import encode
+from simeon.tasks.classifiers.settings import ENCODING, OWN_DATA, table_files
+from simeon.tasks.classifiers.sources import SOURCES
 
 _MAX_TESTED = 10_000
 

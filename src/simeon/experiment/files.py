@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from simeon.errors import FileError, SettingError
-from simeon.experiment.schema import PARTITION_KEYS, PATH_KEYS, Experiment
+from simeon.experiment.schema import PATH_KEYS, Experiment
 from simeon.experiment.sites import anchored_sources
 from simeon.limits import MAX_EXTENDS, MAX_SETTINGS_BYTES
 from simeon.storage import read_bytes
+from simeon.tasks.classifiers.settings import PARTITION_KEYS
 from simeon.validation import validate
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from simeon.errors import FileError, SettingError
-from simeon.experiment.schema import PATH_KEYS, Data, Experiment
+from simeon.experiment.schema import PATH_KEYS, Experiment
 from simeon.federation.record import Record
 from simeon.storage import digest_of, stamp_of
+from simeon.tasks.classifiers.settings import Data, table_files
 from simeon.tasks.imports import imported_files
 
 LEDGERS_FOLDER = ".simeon-ledgers"  # which a real site keeps with its data, and is no part of it
@@ -123,15 +124,6 @@ def _differences(old: Any, new: Any, place: str = "") -> list[str]:
     for key in old.keys() & new.keys():
         changes += _differences(old[key], new[key], f"{place}.{key}")
     return changes
-
-
-def table_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's CSV files without the litter that other programs leave."""
-    if not path.is_dir():
-        return [path]
-    return sorted(
-        file for file in path.iterdir() if file.suffix.lower() == ".csv" and file.name[0] not in ".~"
-    )
 
 
 def forget_digests() -> None:

@@ -8,12 +8,12 @@ import torch
 
 from simeon.attacks import Scaled
 from simeon.experiment.roster import Roster
-from simeon.experiment.schema import Training
-from simeon.lab.data import Dataset
-from simeon.lab.networks import Runner, load_weights
-from simeon.lab.partitions import Shards
-from simeon.lab.training import Job, choose_trainer
-from simeon.lab.triggers import Trigger
+from simeon.experiment.shards import Shards
+from simeon.simulation.attacks.triggers import Trigger
+from simeon.tasks.classifiers.data import Dataset
+from simeon.tasks.classifiers.networks import Runner, load_weights
+from simeon.tasks.classifiers.settings import Training
+from simeon.tasks.classifiers.training import Job, choose_trainer
 from simeon.types import Array
 
 Weights = Mapping[str, Array]

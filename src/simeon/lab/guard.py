@@ -7,12 +7,12 @@ from torch import nn
 
 from simeon.attacks import Attack
 from simeon.experiment.schema import Experiment
-from simeon.lab.data import Dataset
-from simeon.lab.networks import load_weights, weights_of
 from simeon.privacy.dp import updates
 from simeon.privacy.dp.labels import randomise_labels
 from simeon.privacy.dp.ledger import Ledger
 from simeon.privacy.dp.sgd import PrivateSGD, check_network
+from simeon.tasks.classifiers.data import Dataset
+from simeon.tasks.classifiers.networks import load_weights, weights_of
 from simeon.transport.messages import Store
 from simeon.transport.payloads import bytes_to_array, digest
 from simeon.types import Array, NamedArrays

@@ -13,15 +13,15 @@ from simeon.arrays.layout import Layout
 from simeon.attacks import Attack, RedCars
 from simeon.errors import RefusalError, SettingError
 from simeon.experiment.roster import Roster
+from simeon.experiment.shards import Shards
 from simeon.extras import require
 from simeon.lab.adversary import Adversary
-from simeon.lab.data import Dataset
 from simeon.lab.examiner import Examiner
-from simeon.lab.networks import Runner, build_network, weights_of
-from simeon.lab.partitions import Shards
-from simeon.lab.training import Job, choose_trainer
-from simeon.lab.triggers import prepare_trigger
 from simeon.privacy.protocol import Contribution
+from simeon.simulation.attacks.triggers import prepare_trigger
+from simeon.tasks.classifiers.data import Dataset
+from simeon.tasks.classifiers.networks import Runner, build_network, weights_of
+from simeon.tasks.classifiers.training import Job, choose_trainer
 from simeon.transport.messages import Store
 from simeon.types import Array, NamedArrays
 

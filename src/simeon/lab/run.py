@@ -14,11 +14,11 @@ from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.coordinator import Coordinator
 from simeon.federation.record import Record, Round
 from simeon.lab.adversary import Adversary
-from simeon.lab.frozen import frozen_tensors
 from simeon.privacy.protocol import AggregationProtocol
 from simeon.privacy.settings import WHOLE
 from simeon.privacy.soundness import statement
 from simeon.storage import nest, unnest
+from simeon.tasks.classifiers.frozen import frozen_tensors
 from simeon.transport.messages import Message
 from simeon.types import Array
 

@@ -14,11 +14,11 @@ from simeon.federation.recorder import RECORD_FILE, RoundRecorder
 from simeon.lab.fingerprint import CODE, DATA, NETWORK, fingerprint, forget_loaded
 from simeon.lab.run import Run
 from simeon.lab.simulation import Simulation
-from simeon.storage import Format, occupied, write_text
+from simeon.storage import occupied, write_text
+from simeon.tasks.classifiers.settings import ENCODING
 
 MODEL_FILE = "model.safetensors"
 _TUNED_FOLDER = "sites"
-ENCODING = Format("input encoding", 1)
 
 
 def has_trained(record: Record) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from simeon.experiment.classification import load_dataset
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.record import Round
-from simeon.lab.data import load_dataset
 from simeon.lab.population import Outcomes, Population, delivered
 from simeon.lab.run import Run, Tuned
 from simeon.privacy.modes import simulated_protocol

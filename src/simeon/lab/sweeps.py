@@ -20,10 +20,9 @@ from threadpoolctl import threadpool_limits
 from simeon import __version__
 from simeon.arrays.kernels.threads import thread_count
 from simeon.errors import FileError, RoundError, SimeonError
-from simeon.experiment.schema import PARTITION_KEYS, Experiment
+from simeon.experiment.schema import Experiment
 from simeon.experiment.sweep import Cell, key_of
 from simeon.extras import require
-from simeon.lab.data import device_of
 from simeon.lab.fingerprint import fingerprint, forget_loaded
 from simeon.lab.runs import has_trained, why_untrained
 from simeon.lab.simulation import Simulation
@@ -31,6 +30,8 @@ from simeon.report.outcomes import Outcome, Row, read_rows, save_outcome, save_r
 from simeon.report.pages import REPORT_FILE
 from simeon.report.sweep import CSV_FILE
 from simeon.storage import occupied
+from simeon.tasks.classifiers.data import device_of
+from simeon.tasks.classifiers.settings import PARTITION_KEYS
 from simeon.tasks.loading import watching_imports
 
 _MAX_NAMED = 10

@@ -30,6 +30,11 @@ class Scaled(Attack):
         return self.gamma == "match"
 
     @property
+    def poisons_data(self) -> bool:
+        """It does."""
+        return True
+
+    @property
     def effort(self) -> int:
         return self.longer
 

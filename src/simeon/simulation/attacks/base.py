@@ -89,6 +89,11 @@ class Attack(Settings):
         return True
 
     @property
+    def poisons_data(self) -> bool:
+        """Whether it changes the attackers' training, which only the built-in classifiers allow."""
+        return False
+
+    @property
     def effort(self) -> int:
         """How many times longer than honest clients the attackers train."""
         return 1

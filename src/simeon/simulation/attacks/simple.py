@@ -54,6 +54,11 @@ class LabelFlip(Blind):
 
     name: Literal["label-flip"] = "label-flip"
 
+    @property
+    def poisons_data(self) -> bool:
+        """It does."""
+        return True
+
     def tamper(self, inputs: Any, labels: Any, classes: int, brightest: float) -> None:
         labels[...] = classes - 1 - labels
 

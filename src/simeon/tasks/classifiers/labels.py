@@ -3,7 +3,7 @@
 import numpy as np
 
 from simeon.errors import SettingError
-from simeon.lab.sources.examples import Examples
+from simeon.tasks.classifiers.sources.examples import Examples
 from simeon.types import Array
 
 _FEW_CLASSES = 20  # up to so many values can be learnt as classes, whatever they mean

@@ -1,13 +1,13 @@
 """Local training, in whichever way is fastest for the network and the device."""
 
-from simeon.experiment.schema import Training
-from simeon.lab.data import Dataset
-from simeon.lab.networks import Runner
-from simeon.lab.training.base import Trainer
-from simeon.lab.training.jobs import Job
-from simeon.lab.training.perceptron import PerceptronTrainer, perceptron_layers
-from simeon.lab.training.separate import SeparateTrainer
-from simeon.lab.training.stacked import StackedTrainer
+from simeon.tasks.classifiers.data import Dataset
+from simeon.tasks.classifiers.networks import Runner
+from simeon.tasks.classifiers.settings import Training
+from simeon.tasks.classifiers.training.base import Trainer
+from simeon.tasks.classifiers.training.jobs import Job
+from simeon.tasks.classifiers.training.perceptron import PerceptronTrainer, perceptron_layers
+from simeon.tasks.classifiers.training.separate import SeparateTrainer
+from simeon.tasks.classifiers.training.stacked import StackedTrainer
 
 __all__ = ["Job", "Trainer", "choose_trainer"]
 

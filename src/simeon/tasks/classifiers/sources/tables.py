@@ -16,10 +16,9 @@ from pathlib import Path
 import numpy as np
 
 from simeon.errors import FileError, unknown
-from simeon.experiment.identity import table_files
-from simeon.experiment.schema import Data
-from simeon.lab.sources.examples import Examples, hold_out, short_hash
 from simeon.limits import MAX_CATEGORIES, MAX_TABLE_BYTES
+from simeon.tasks.classifiers.settings import Data, table_files
+from simeon.tasks.classifiers.sources.examples import Examples, hold_out, short_hash
 from simeon.types import Array
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}

@@ -15,10 +15,10 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from simeon.errors import FileError
-from simeon.experiment.schema import Data
-from simeon.lab.sources.examples import Examples, hold_out
-from simeon.lab.sources.own import images
 from simeon.storage import replacing
+from simeon.tasks.classifiers.settings import Data
+from simeon.tasks.classifiers.sources.examples import Examples, hold_out
+from simeon.tasks.classifiers.sources.own import images
 
 FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 FASHION_DEBIAN = Path("/usr/share/datasets/fashion-mnist")

@@ -10,8 +10,8 @@ from torch import nn
 
 from simeon.arrays.tensors import as_array, to_torch
 from simeon.errors import SettingError
-from simeon.experiment.schema import Network
-from simeon.lab.data import Dataset
+from simeon.tasks.classifiers.data import Dataset
+from simeon.tasks.classifiers.settings import Network
 from simeon.tasks.loading import load_factory
 from simeon.types import Array
 

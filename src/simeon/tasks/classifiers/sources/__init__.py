@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from simeon.experiment.schema import Data
-from simeon.lab.sources import own, public, tables
-from simeon.lab.sources.examples import Examples
+from simeon.tasks.classifiers.settings import Data
+from simeon.tasks.classifiers.sources import own, public, tables
+from simeon.tasks.classifiers.sources.examples import Examples
 
 SOURCES: dict[str, Callable[[Data], Examples]] = {
     "digits": public.digits,

@@ -1,13 +1,9 @@
 """Deal a data set out to clients."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from simeon.errors import SettingError
-from simeon.experiment.roster import Roster
-from simeon.experiment.schema import Data
-from simeon.lab.data import Dataset
+from simeon.tasks.classifiers.settings import Data
 from simeon.types import Array
 
 _DRAWS = 200  # of a Dirichlet partition, to find one that leaves nobody out
@@ -46,21 +42,3 @@ def partition(labels: Array, clients: int, data: Data, seed: int) -> list[Array]
             f"the partition leaves {empty} of {clients} clients without data: {remedy}, or have fewer"
         )
     return parts
-
-
-class Shards:
-    """Who holds which examples. With `reshard`, they are dealt anew whenever someone joins."""
-
-    def __init__(self, roster: Roster, data: Dataset) -> None:
-        self._roster, self._labels = roster, data.labels.numpy(force=True)
-        self._pool = np.arange(len(self._labels))
-        self._deals = {len(data.sites): dict(enumerate(train for train, _ in data.sites.values()))}
-        self._pool = np.sort(np.concatenate(list(self.at(1).values())))  # later deals bring in no new data
-
-    def at(self, round: int) -> Mapping[int, Array]:
-        experiment, pool = self._roster.experiment, self._pool
-        holders = self._roster.joined(round) if experiment.data.reshard else range(experiment.population)
-        if (count := len(holders)) not in self._deals:
-            parts = partition(self._labels[pool], count, experiment.data, experiment.seed)
-            self._deals[count] = {holder: pool[part] for holder, part in zip(holders, parts, strict=True)}
-        return self._deals[count]

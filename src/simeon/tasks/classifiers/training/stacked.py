@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from simeon.arrays.tensors import as_array
-from simeon.attacks import Attack
-from simeon.lab.networks import load_weights, weights_of
-from simeon.lab.training.base import Trainer, Weights, seeded
-from simeon.lab.training.jobs import Job, lockstep
+from simeon.tasks.classifiers.networks import load_weights, weights_of
+from simeon.tasks.classifiers.site_data import Poison
+from simeon.tasks.classifiers.training.base import Trainer, Weights, seeded
+from simeon.tasks.classifiers.training.jobs import Job, lockstep
 
 _GROUP_INPUTS = 1 << 23  # input values in one step of a group, which bounds the activations
 _GROUP_WEIGHTS = 1 << 27
@@ -29,13 +29,13 @@ class StackedTrainer(Trainer):
             return bool(self._train(weights_of(self.runner.network), [job, job], None))
         return False
 
-    def train(self, model: Weights, jobs: Sequence[Job], attack: Attack | None = None) -> Iterator[Weights]:
+    def train(self, model: Weights, jobs: Sequence[Job], attack: Poison | None = None) -> Iterator[Weights]:
         inputs = self.settings.batch_size * self.data.inputs[0].numel()
         most = max(1, min(_GROUP_INPUTS // inputs, _GROUP_WEIGHTS // sum(a.size for a in model.values())))
         for start in range(0, len(jobs), most):
             yield from self._train(model, list(jobs[start : start + most]), attack)
 
-    def _train(self, model: Weights, jobs: list[Job], attack: Attack | None) -> list[Weights]:
+    def _train(self, model: Weights, jobs: list[Job], attack: Poison | None) -> list[Weights]:
         network, plan = self.runner.network.train(), lockstep(jobs)
         load_weights(network, model)
         starts: Stacks = dict(network.named_parameters()) | dict(network.named_buffers())
@@ -69,7 +69,7 @@ class StackedTrainer(Trainer):
         stacks: Stacks,
         velocities: Stacks,
         starts: Stacks,
-        attack: Attack | None,
+        attack: Poison | None,
         inputs: torch.Tensor,
         labels: torch.Tensor,
     ) -> None:

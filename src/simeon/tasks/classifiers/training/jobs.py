@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from simeon.experiment.schema import Training
+from simeon.tasks.classifiers.settings import Training
 from simeon.types import Array
 
 

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from simeon.attacks import Attack
-from simeon.lab.training.base import Trainer, Weights
-from simeon.lab.training.jobs import Job, lockstep
+from simeon.tasks.classifiers.site_data import Poison
+from simeon.tasks.classifiers.training.base import Trainer, Weights
+from simeon.tasks.classifiers.training.jobs import Job, lockstep
 
 _GROUP_VALUES = 1 << 19  # parameters trained together; more fall out of cache
 
 
 class PerceptronTrainer(Trainer):
-    def train(self, model: Weights, jobs: Sequence[Job], attack: Attack | None = None) -> Iterator[Weights]:
+    def train(self, model: Weights, jobs: Sequence[Job], attack: Poison | None = None) -> Iterator[Weights]:
         layers = perceptron_layers(self.runner.network)
         most = max(1, _GROUP_VALUES // sum(array.size for array in model.values()))
         for _, alike in groupby(jobs, lambda job: job.batches.shape[1]):
@@ -24,7 +24,7 @@ class PerceptronTrainer(Trainer):
 
     @torch.inference_mode()
     def _train(
-        self, layers: list[str], model: Weights, jobs: list[Job], attack: Attack | None
+        self, layers: list[str], model: Weights, jobs: list[Job], attack: Poison | None
     ) -> list[Weights]:
         """Backpropagation by hand over stacked weights: here autograd would cost more than the sums."""
         settings, n, proximal, plan = self.settings, len(jobs), self._proximal(attack), lockstep(jobs)

@@ -8,20 +8,21 @@ import torch
 from torch import nn
 
 from simeon.arrays.entries import is_copy, is_trainable
-from simeon.lab.networks import weights_of
+from simeon.tasks.classifiers.networks import weights_of
 
 _log = logging.getLogger(__name__)
 _STEPS = 3
 _BATCH = 4
 
 
-def frozen_tensors(network: nn.Module, shape: tuple[int, ...]) -> frozenset[str]:
+def frozen_tensors(network: nn.Module, shape: tuple[int, ...], buffers: bool = True) -> frozenset[str]:
     """The names of the frozen parameters and the buffers that no training step writes to.
 
     A copy of the network is tried on random inputs of that shape, so the answer depends on no record.
     """
     state = network.state_dict(keep_vars=True)
-    names = {name for name, array in weights_of(network).items() if is_trainable(array)}
+    names = {name for name, array in weights_of(network).items() if buffers and is_trainable(array)}
+    names |= {name for name, entry in state.items() if isinstance(entry, nn.Parameter)}
     names -= {name for name in names if state[name].requires_grad}
     if names:
         trial = copy.deepcopy(network).cpu()

@@ -7,7 +7,7 @@ import torch
 
 from simeon.attacks import Attack, Backdoor, RedCars, Scaled
 from simeon.errors import SettingError
-from simeon.lab.data import Dataset
+from simeon.tasks.classifiers.data import Dataset
 from simeon.types import Array
 
 _VARIANTS = 8  # of each red car

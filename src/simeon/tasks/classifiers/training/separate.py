@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from simeon.attacks import Attack
-from simeon.lab.networks import load_weights, weights_of
-from simeon.lab.training.base import Trainer, Weights, seeded
-from simeon.lab.training.jobs import Job
+from simeon.tasks.classifiers.networks import load_weights, weights_of
+from simeon.tasks.classifiers.site_data import Poison
+from simeon.tasks.classifiers.training.base import Trainer, Weights, seeded
+from simeon.tasks.classifiers.training.jobs import Job
 
 _LEVELS = 1 << 16
 _SMALL = 1 << 22  # parameters × batch size; below it, threads only queue for the interpreter
@@ -36,7 +36,7 @@ class _Dropout(nn.Dropout):
 
 
 class SeparateTrainer(Trainer):
-    def train(self, model: Weights, jobs: Sequence[Job], attack: Attack | None = None) -> Iterator[Weights]:
+    def train(self, model: Weights, jobs: Sequence[Job], attack: Poison | None = None) -> Iterator[Weights]:
         # Having freed one large block, glibc keeps smaller ones, and activations are not paged in anew.
         np.empty(31 << 20, np.uint8)
         threads = torch.get_num_threads()
@@ -82,7 +82,7 @@ class SeparateTrainer(Trainer):
             self.runner.scores(self.data.inputs[:2], self._copy())
             return not torch.equal(before, torch.get_rng_state())
 
-    def _train(self, network: nn.Module, model: Weights, job: Job, attack: Attack | None) -> Weights:
+    def _train(self, network: nn.Module, model: Weights, job: Job, attack: Poison | None) -> Weights:
         settings, proximal = self.settings, self._proximal(attack)
         load_weights(network, model)
         parameters = [p for p in network.parameters() if p.requires_grad]

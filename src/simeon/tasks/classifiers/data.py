@@ -1,6 +1,5 @@
 """A classification data set, checked and ready to train on."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,15 +7,13 @@ import numpy as np
 import torch
 
 from simeon.errors import SettingError
-from simeon.experiment.identity import identity
-from simeon.experiment.schema import OWN_DATA, PARTITION_KEYS, Data, Experiment
-from simeon.lab.encoding import encode, fit
-from simeon.lab.labels import check_classes
-from simeon.lab.sources import SOURCES
-from simeon.lab.sources.examples import Examples
-from simeon.lab.sources.tables import row_hashes
 from simeon.storage import checksum
-from simeon.tasks.loading import seeded
+from simeon.tasks.classifiers.encoding import encode, fit
+from simeon.tasks.classifiers.labels import check_classes
+from simeon.tasks.classifiers.settings import OWN_DATA, Data
+from simeon.tasks.classifiers.sources import SOURCES
+from simeon.tasks.classifiers.sources.examples import Examples
+from simeon.tasks.classifiers.sources.tables import row_hashes
 from simeon.types import Array
 
 
@@ -37,6 +34,7 @@ class Dataset:
     """Of the user's own examples as they were read, with any public sample."""
     hashes: dict[str, Array] = field(default_factory=dict)
     """For a real site's privacy ledger: hashes of the training examples and then of the rest, by kind."""
+    label_column: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,58 +42,43 @@ class Dataset:
         return tuple(self.inputs.shape[1:])
 
 
-_last: dict[str, Dataset] = {}  # a sweep's cells mostly share their data
-
-
-def forget_dataset() -> None:
-    _last.clear()
-
-
-def device_of(experiment: Experiment) -> str:
-    asked = experiment.training.device
-    if asked != "cpu" and torch.cuda.is_available():
+def choose_device(setting: str) -> str:
+    """Return the device for a `training.device`. Raises a SettingError if it asks for a missing GPU."""
+    if setting != "cpu" and torch.cuda.is_available():
         return "cuda"
-    if asked == "cuda":
+    if setting == "cuda":
         raise SettingError('training.device is "cuda", and torch finds no GPU here')
     return "cpu"
 
 
-def load_dataset(experiment: Experiment, encoding: dict[str, Any] | None = None) -> Dataset:
-    """A site of a real federation is given the `encoding`, since it cannot see the others' data."""
-    source = [value for name, value in identity(experiment)["data"].items() if name not in PARTITION_KEYS]
-    key = repr((source, encoding, experiment.privacy.dp is None, device := device_of(experiment)))
-    if key not in _last:
-        _last.clear()
-        # A real site's factory may add noise of its own, which nobody else must be able to repeat.
-        with seeded() if encoding is None else nullcontext():
-            _last[key] = _load(experiment, encoding, device)
-    return _last[key]
-
-
-def _load(experiment: Experiment, encoding: dict[str, Any] | None, device: str) -> Dataset:
-    data = experiment.data
+def read_dataset(data: Data, private: bool, device: str) -> Dataset:
+    """Read all the data, and fit an encoding to it or to its public sample."""
     examples = _read(data)
-    if encoding is not None:
-        dataset = _encoded(examples, encoding, data.path, device)
-        if experiment.privacy.dp and data.name in OWN_DATA:
-            hashes = {"inputs": examples.hashes()}
-            if data.name == "csv":
-                hashes["rows"] = row_hashes(data)
-            order = examples.test.argsort(kind="stable")
-            return replace(dataset, hashes={kind: own[order] for kind, own in hashes.items()})
-        return dataset
     check_classes(examples, data.path)
     sample = examples
     if data.public is not None:
         sample = _read(data.model_copy(update={"path": data.public}))
-    elif experiment.privacy.dp and data.name in OWN_DATA:
+    elif private and data.name in OWN_DATA:
         raise SettingError(
             "classes, categories and scales taken from the sites' data would reveal it without noise. "
             "The nearest sound choice is data.public: a public or made-up sample, to take them from"
         )
     dataset = _encoded(examples, fit(sample, data.public or data.path), data.path, device)
     own = [read for read, path in ((examples, data.path), (sample, data.public)) if path is not None]
-    return replace(dataset, checksum="-".join(map(_checksum, own)))
+    return replace(dataset, checksum="-".join(map(_checksum, own)), label_column=data.label)
+
+
+def read_site_dataset(data: Data, encoding: dict[str, Any], private: bool, device: str) -> Dataset:
+    """Read a real site's data under the federation's encoding."""
+    examples = _read(data)
+    dataset = replace(_encoded(examples, encoding, data.path, device), label_column=data.label)
+    if not private or data.name not in OWN_DATA:
+        return dataset
+    hashes = {"inputs": examples.hashes()}
+    if data.name == "csv":
+        hashes["rows"] = row_hashes(data)
+    order = examples.test.argsort(kind="stable")
+    return replace(dataset, hashes={kind: own[order] for kind, own in hashes.items()})
 
 
 def _read(data: Data) -> Examples:
@@ -110,9 +93,12 @@ def _checksum(examples: Examples) -> str:
     )
 
 
-def blank_dataset(encoding: dict[str, Any]) -> Dataset:
+def blank_dataset(encoding: dict[str, Any], device: str | torch.device = "cpu") -> Dataset:
     """Enough to build a network for, where there is no data."""
-    inputs, labels = torch.zeros(2, *encoding["shape"]), torch.zeros(2, dtype=torch.long)
+    inputs, labels = (
+        torch.zeros(2, *encoding["shape"], device=device),
+        torch.zeros(2, dtype=torch.long, device=device),
+    )
     return Dataset(inputs, labels, inputs, labels, len(encoding["classes"]), 0, {}, encoding)
 
 

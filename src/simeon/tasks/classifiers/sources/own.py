@@ -12,8 +12,8 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from simeon.errors import FileError, SettingError
-from simeon.experiment.schema import Data
-from simeon.lab.sources.examples import Examples, hold_out
+from simeon.tasks.classifiers.settings import Data
+from simeon.tasks.classifiers.sources.examples import Examples, hold_out
 from simeon.tasks.loading import load_factory
 from simeon.types import Array
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from simeon.errors import SettingError
-from simeon.lab.sources.examples import Examples
+from simeon.tasks.classifiers.sources.examples import Examples
 from simeon.types import Array
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from simeon.attacks import Attack
-from simeon.experiment.schema import Training
-from simeon.lab.data import Dataset
-from simeon.lab.networks import Runner
-from simeon.lab.training.jobs import Job
+from simeon.tasks.classifiers.data import Dataset
+from simeon.tasks.classifiers.networks import Runner
+from simeon.tasks.classifiers.settings import Training
+from simeon.tasks.classifiers.site_data import Poison
+from simeon.tasks.classifiers.training.jobs import Job
 from simeon.types import Array
 
 Weights = Mapping[str, Array]
@@ -32,10 +32,10 @@ class Trainer(ABC):
     settings: Training
 
     @abstractmethod
-    def train(self, model: Weights, jobs: Sequence[Job], attack: Attack | None = None) -> Iterator[Weights]:
+    def train(self, model: Weights, jobs: Sequence[Job], attack: Poison | None = None) -> Iterator[Weights]:
         """Each job's trained model, in order."""
 
-    def _batch(self, indices: torch.Tensor, attack: Attack | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def _batch(self, indices: torch.Tensor, attack: Poison | None) -> tuple[torch.Tensor, torch.Tensor]:
         """Inputs and labels for (clients, batch) indices."""
         data = self.data
         inputs = data.inputs.index_select(0, indices.flatten()).unflatten(0, indices.shape)
@@ -44,5 +44,5 @@ class Trainer(ABC):
             attack.tamper(inputs, labels, data.classes, data.brightest)
         return inputs, labels
 
-    def _proximal(self, attack: Attack | None) -> float:
+    def _proximal(self, attack: Poison | None) -> float:
         return self.settings.proximal + (attack.proximal if attack else 0.0)

@@ -1,0 +1,162 @@
+"""Make the built-in classifier and the data that an experiment describes. This module imports torch."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from simeon.errors import SettingError
+from simeon.experiment.identity import identity
+from simeon.experiment.roster import Roster
+from simeon.experiment.schema import Experiment
+from simeon.experiment.shards import Shards
+from simeon.experiment.workload import Workload
+from simeon.privacy.settings import WHOLE
+from simeon.tasks.classifiers.data import (
+    Dataset,
+    blank_dataset,
+    choose_device,
+    read_dataset,
+    read_site_dataset,
+)
+from simeon.tasks.classifiers.encoding import encode
+from simeon.tasks.classifiers.model import FederatedNetwork
+from simeon.tasks.classifiers.settings import ENCODING, ENCODING_FILE, OWN_DATA, PARTITION_KEYS
+from simeon.tasks.classifiers.site_data import SiteData, evaluation_data
+from simeon.tasks.classifiers.sources import SOURCES
+from simeon.tasks.classifiers.task import Classifier
+from simeon.tasks.loading import seeded
+from simeon.transport.payloads import digest
+from simeon.types import Array
+
+_MAX_PUBLIC_TEST = 10_000  # examples
+_last_dataset: dict[str, Dataset] = {}  # a sweep's cells mostly share their data
+
+
+def load_dataset(experiment: Experiment, encoding: dict[str, Any] | None = None) -> Dataset:
+    """Return the experiment's data set, read anew unless it is the one that was asked for last.
+
+    A real site is given the federation's `encoding`, since it cannot see the others' data.
+    """
+    source = [value for name, value in identity(experiment)["data"].items() if name not in PARTITION_KEYS]
+    private = experiment.privacy.dp is not None
+    device = choose_device(experiment.training.device)
+    key = repr((source, encoding, private, device))
+    if key not in _last_dataset:
+        forget_dataset()
+        if encoding is None:
+            with seeded():
+                _last_dataset[key] = read_dataset(experiment.data, private, device)
+        else:  # a real site's factory may add noise of its own, which nobody else must be able to repeat
+            _last_dataset[key] = read_site_dataset(experiment.data, encoding, private, device)
+    return _last_dataset[key]
+
+
+def forget_dataset() -> None:
+    """Have `load_dataset` read its data anew."""
+    _last_dataset.clear()
+
+
+def classifier_workload(experiment: Experiment) -> Workload:
+    """Return the experiment's classifier with every site's data, for a simulation."""
+    dataset = load_dataset(experiment)
+    if dataset.sites:
+        experiment = experiment.for_sites(len(dataset.sites))
+    roster = Roster(experiment, list(dataset.sites))
+    shards = Shards(roster, dataset)
+    sample = dataset
+    if experiment.privacy.dp is not None:
+        # A network is tried as it is built, and may keep what it sees. Under noise that must be no record.
+        sample = blank_dataset(dataset.encoding, dataset.inputs.device)
+
+    def data_of(index: int, round: int) -> SiteData:
+        no_rows = np.arange(0)  # with data.reshard, a site has none until it joins
+        return _site_data(dataset, roster, index, shards.at(round).get(index, no_rows))
+
+    return Workload(
+        _classifier(experiment, sample, experiment.training.precision),
+        roster,
+        data_of,
+        test=SiteData(dataset, np.arange(0)),
+        evaluates_at_sites=bool(dataset.sites),
+        files={ENCODING_FILE: json.dumps(ENCODING.stamp(dataset.encoding), indent=1)},
+    )
+
+
+def classifier_for(experiment: Experiment, encoding: dict[str, Any]) -> Classifier:
+    """Return the experiment's classifier for a real coordinator, which has no data and needs no GPU."""
+    return _classifier(experiment, blank_dataset(encoding), "float32")
+
+
+def site_classifier(
+    roster: Roster, name: str, encoding: dict[str, Any], share: bool
+) -> tuple[Classifier, SiteData, str]:
+    """Return a real site's classifier, its data, and a digest of how shared records were dealt out.
+
+    With `share` the site takes its part of the experiment's data, and otherwise all of it. The digest is
+    empty unless private records are shared. Raises a SettingError if the data does not fit the federation.
+    """
+    experiment = roster.experiment
+    dataset = load_dataset(experiment, encoding)
+    # Frozen tensors must be the same for every party, so each builds the network on the same inputs.
+    sample = blank_dataset(encoding, dataset.inputs.device)
+    task = _classifier(experiment, sample, experiment.training.precision)
+    if not share:
+        rows = np.arange(len(dataset.labels))
+        held_out = np.arange(len(dataset.test_labels))
+        return task, SiteData(dataset, rows, held_out, hashes=dataset.hashes), ""
+    if dataset.sites and list(dataset.sites) != list(roster.names):
+        raise SettingError(f"{experiment.data.path} has other sites than the roster")
+    index = roster.names.index(name)
+    shards = Shards(roster, dataset).at(1)
+    data = _site_data(dataset, roster, index, shards[index])
+    if not dataset.hashes:
+        return task, data, ""
+    deal = digest({str(site): dataset.hashes["inputs"][rows] for site, rows in shards.items()})
+    site_hashes = {kind: hashes[data.rows] for kind, hashes in dataset.hashes.items()}
+    return task, replace(data, hashes=site_hashes), deal.hex()
+
+
+def public_test_arrays(experiment: Experiment) -> dict[str, Array] | None:
+    """Return the public `inputs` and `labels` for a real coordinator to test on, if it needs and has any.
+
+    It needs them where sites keep their metrics to themselves.
+    """
+    data = experiment.data
+    if experiment.privacy.tells_metrics or (data.name in OWN_DATA and not data.public):
+        return None
+    examples = SOURCES[data.name](data.model_copy(update={"path": data.public or data.path}))
+    inputs, labels = encode(examples, load_dataset(experiment).encoding, data.public)
+    rows = np.arange(len(labels)) if data.public else np.flatnonzero(examples.test)
+    rows = rows[:_MAX_PUBLIC_TEST]
+    return {"inputs": inputs[rows], "labels": labels[rows]}
+
+
+def public_test_data(arrays: dict[str, Array], encoding: dict[str, Any]) -> SiteData:
+    """Return data that a classifier can be evaluated on, from what `public_test_arrays` gave."""
+    return evaluation_data(arrays["inputs"], arrays["labels"], encoding)
+
+
+def _classifier(experiment: Experiment, sample: Dataset, precision: str) -> Classifier:
+    network = FederatedNetwork.build(
+        experiment.model,
+        sample,
+        experiment.seed,
+        precision=precision,
+        blurred=_blurs_updates(experiment),
+        dp_sgd=experiment.privacy.level == "record",
+    )
+    return Classifier(network, experiment.training)
+
+
+def _blurs_updates(experiment: Experiment) -> bool:
+    """Return whether noise or rounding reaches even the tensors that no site has changed."""
+    privacy = experiment.privacy
+    noised = privacy.dp is not None and privacy.dp.by_client
+    return noised or privacy.bits != WHOLE or experiment.clients.noise > 0
+
+
+def _site_data(dataset: Dataset, roster: Roster, index: int, rows: Array) -> SiteData:
+    held_out = dataset.sites[roster.names[index]][1] if dataset.sites else None
+    return SiteData(dataset, rows, held_out, slice(index, None, len(roster.names)))

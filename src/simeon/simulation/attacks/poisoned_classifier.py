@@ -1,0 +1,65 @@
+"""The built-in classifier under an attack on its training data. This module imports torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from simeon.attacks import Attack, RedCars, Scaled
+from simeon.experiment.roster import Roster
+from simeon.federation.task import Context
+from simeon.privacy.settings import Noise
+from simeon.simulation.attacks.triggers import Trigger, prepare_trigger
+from simeon.tasks.classifiers.data import Dataset
+from simeon.tasks.classifiers.site_data import Bait, SiteData
+from simeon.tasks.classifiers.task import Classifier
+from simeon.types import NamedArrays
+
+
+class PoisonedClassifier(Classifier):
+    """A classifier whose sites poison their training in the rounds in which they attack."""
+
+    def __init__(self, task: Classifier, attack: Attack, roster: Roster) -> None:
+        super().__init__(task.network, task.training)
+        self._attack = attack
+        self._roster = roster
+        self._prepared: tuple[Dataset, Trigger] | None = None
+
+    def trigger_for(self, data: SiteData) -> Trigger:
+        """Return the attack's trigger for that data. Raises a SettingError if it does not fit."""
+        if self._prepared is None or self._prepared[0] is not data.dataset:
+            self._prepared = data.dataset, prepare_trigger(self._attack, data.dataset)
+        return self._prepared[1]
+
+    def check(self, data: SiteData, dp: Noise | None) -> None:
+        """Also raise a SettingError if the attack does not fit the data."""
+        self.trigger_for(data)
+        super().check(data, dp)
+
+    def train(self, model: NamedArrays, data: SiteData, context: Context) -> NamedArrays:
+        """Train one site, with poison if it attacks."""
+        return super().train(model, self._training_data(data, context), context)
+
+    def train_together(
+        self, model: NamedArrays, jobs: Sequence[tuple[SiteData, Context]]
+    ) -> Iterator[NamedArrays]:
+        """Train these sites, with poison for those that attack."""
+        poisoned_jobs = [(self._training_data(data, context), context) for data, context in jobs]
+        return super().train_together(model, poisoned_jobs)
+
+    def evaluate(self, model: NamedArrays, data: SiteData) -> dict[str, float]:
+        """Add how often a backdoor's trigger brings about the attackers' label."""
+        metrics = super().evaluate(model, data)  # which leaves the model loaded
+        if isinstance(self._attack, Scaled):
+            for name, inputs in self.trigger_for(data).tests.items():
+                hits = self.network.hits(inputs[data.test_part], self._attack.target)
+                if len(hits):
+                    metrics[name] = float(hits.mean())
+        return metrics
+
+    def _training_data(self, data: SiteData, context: Context) -> SiteData:
+        if not self._roster.present(context.round)[context.site].attacking:
+            return data
+        attack = self._attack
+        if not isinstance(attack, RedCars):
+            return replace(data, poison=attack)
+        trigger = self.trigger_for(data)
+        return replace(data, dataset=trigger.data, poison=attack, bait=Bait(trigger.bait, attack.share))

@@ -1,0 +1,1 @@
+"""The built-in classifiers: their data, networks and fast trainers. Only `settings` needs no torch."""

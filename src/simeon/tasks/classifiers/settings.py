@@ -1,0 +1,90 @@
+"""What an experiment says about a built-in classifier. docs/experiments.md explains each key.
+
+Importing this module does not import torch.
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from simeon.settings import Settings
+from simeon.storage import Format
+
+OWN_DATA = "images", "npz", "csv", "factory"
+PARTITION_KEYS = "partition", "alpha", "shards", "size_spread", "examples", "reshard"
+ENCODING = Format("input encoding", 1)
+ENCODING_FILE = "encoding.json"
+
+
+class Data(Settings):
+    name: Literal["digits", "fashion-mnist", "cifar10", "images", "npz", "csv", "factory"] = "digits"
+    path: str | None = None
+    public: str | None = None
+    label: str | None = None
+    site: str | None = None
+    categories: list[str] = []
+    ignore: list[str] = []
+    partition: Literal["iid", "dirichlet", "sorted"] = "iid"
+    alpha: PositiveFloat = 0.5
+    shards: PositiveInt = 2
+    size_spread: float = Field(1.0, ge=1)
+    examples: PositiveInt | None = None
+    reshard: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path is None and self.name in OWN_DATA:
+            raise ValueError(f"{self.name} data needs a path")
+        for key, partition in (("alpha", "dirichlet"), ("shards", "sorted")):
+            if key in self.model_fields_set and "partition" not in self.model_fields_set:
+                raise ValueError(f'{key} does nothing without partition = "{partition}"')
+        if self.path is not None and self.name == "digits":
+            raise ValueError('a path needs a name that says what it is: "csv", "npz", "images" or "factory"')
+        if self.name == "csv" and not self.label:
+            raise ValueError("csv data needs label, the name of the column to predict")
+        if self.name != "csv" and (self.label or self.site or self.categories or self.ignore):
+            raise ValueError("label, site, categories and ignore are for csv data")
+        return self
+
+
+class Network(Settings):
+    name: Literal["perceptron", "vgg"] = "perceptron"
+    convolutions: int = Field(2, gt=0, le=8)
+    hidden: list[Annotated[int, Field(gt=0, le=65_536)]] = Field([32], max_length=64)
+    factory: str | None = None
+    norm: Literal["batch", "group"] = "batch"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, name in (("convolutions", "vgg"), ("hidden", "perceptron")):
+            if key in self.model_fields_set and self.name != name:
+                raise ValueError(f'{key} does nothing without name = "{name}"')
+        return self
+
+
+class Training(Settings):
+    steps: Annotated[int, Field(gt=0, le=1_000_000)] | None = None
+    epochs: int = Field(1, gt=0, le=1_000)
+    batch_size: int = Field(32, gt=0, le=1_000_000)
+    learning_rate: PositiveFloat = 0.1
+    momentum: float = Field(0.0, ge=0, lt=1)
+    proximal: NonNegativeFloat = 0.0
+    fine_tune: int = Field(0, ge=0, le=1_000)
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    device: Literal["cpu", "cuda", "auto"] = "cpu"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if {"steps", "epochs"} <= self.model_fields_set:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+
+def table_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's CSV files without the litter that other programs leave."""
+    if not path.is_dir():
+        return [path]
+    return sorted(
+        file for file in path.iterdir() if file.suffix.lower() == ".csv" and file.name[0] not in ".~"
+    )
