@@ -59,7 +59,7 @@ class RuleRun:
         goal = experiment.goal(runner.task)
         header = {
             "rule": rule.shown,
-            "experiment": experiment.model_dump(mode="json"),
+            "experiment": experiment.shown(),
             "privacy": self.statement,
             "goal": None if goal is None else asdict(goal),
         }

@@ -165,6 +165,10 @@ class Experiment(Settings):
         declared = sizes if self.clients.declare_sizes else {}
         return Session(self.privacy, rule.build(self.f), self.cohort, self.rounds, sizes=declared)
 
+    def shown(self) -> dict[str, Any]:
+        """Return the settings as JSON data, without the built-in classifiers' if there is a task."""
+        return self.model_dump(mode="json", exclude=None if self.task is None else {"data", "model", "training"})
+
     def goal(self, task: Task) -> Goal | None:
         """Return the main metric that the experiment names, or else the task, if either does."""
         return Goal.declared(self.maximize, self.minimize) or Goal.declared(task.maximize, task.minimize)

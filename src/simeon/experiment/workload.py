@@ -19,6 +19,7 @@ class Workload:
         test: Held-out data on which the global model is evaluated, if there is any.
         evaluates_at_sites: Whether each site's data has examples to evaluate on.
         files: Text that belongs beside a trained model, by file name.
+        sizes: The amounts of data that the operator declares, if they are not the true ones.
     """
 
     task: Task
@@ -27,12 +28,15 @@ class Workload:
     test: Any = None
     evaluates_at_sites: bool = True
     files: Mapping[str, str] = field(default_factory=dict)
+    sizes: Mapping[str, float] | None = None
 
     def declared_sizes(self) -> dict[str, float]:
         """Return each site's true size, if the experiment has the operator declare them."""
         experiment = self.roster.experiment
         if not experiment.clients.declare_sizes:
             return {}
+        if self.sizes is not None:
+            return dict(self.sizes)
         sizes: dict[str, float] = {}
         for index, name in enumerate(self.roster.names):
             size = self.task.size(self.data_of(index, experiment.rounds))

@@ -111,8 +111,10 @@ class Client:
 
     def train(self, store: Store, request: Message) -> Contribution | None:
         """Train on the request's model. This is the function that a mode's site step is given."""
-        outcomes = train_clients([self], {self.name: store}, request.round, request.tensors)
-        return outcomes[self.name].answer()
+        outcome = train_clients([self], {self.name: store}, request.round, request.tensors)[self.name]
+        if outcome.error is not None:
+            self.runner.log_failure("training", self.name, request.round, outcome.error)
+        return outcome.answer()
 
     def evaluate(self, store: Store, model: NamedArrays) -> Report:
         """Return the number of examples and the metrics of the site's model. Raises what the task raises."""
@@ -174,14 +176,13 @@ class Client:
         return Contribution(update, counters, examples)
 
     def _fail(self, job: _Job, error: Exception) -> Outcome:
-        """Log the task's error, and give up the round.
+        """Give up the round, after the task's error.
 
         The coordinator's model can decide whether a task fails, so a failure answers a question about the
         data. Unless its updates are exposed anyway, the site acts as if training had changed nothing.
         """
         if isinstance(error, BudgetError):
             return Outcome(refusal=error)
-        self.runner.log_failure("training", self.name, job.context.round, error)
         if self.config.privacy.exposed:
             return Outcome(
                 refusal=RefusalError("its task failed, and its own log has the cause"), error=error

@@ -80,21 +80,23 @@ class Coordinator:
         """Return the sites that are sampled for that round."""
         if self.per_round is None or self.per_round >= len(sites):
             return sites
-        banned = self._all_banned()
+        banned = self.all_banned
         allowed = [site for site in sites if site not in banned]
         if len(allowed) >= self.per_round:
             sites = allowed
         random = np.random.default_rng([self.seed, _SAMPLING_STREAM, number])
         return [sites[i] for i in sorted(random.choice(len(sites), self.per_round, replace=False))]
 
-    def _all_banned(self) -> frozenset[str]:
+    @property
+    def all_banned(self) -> frozenset[str]:
+        """The sites that are left out of every round."""
         return self.banned | self.aggregator.banned
 
     def run_round(self, transport: Transport, sites: list[str]) -> Round:
         """Play the next round with some of these sites, and return its entry for the record."""
         number = self.round + 1
         cohort = self.cohort(sites, number)
-        banned = self._all_banned()
+        banned = self.all_banned
         # They stay in the cohort, on whose size the parties have agreed, and count as having dropped out.
         channel = Channel(transport, number, [site for site in cohort if site in banned])
         result, entry = record_aggregation(

@@ -62,7 +62,7 @@ class Task(ABC):
     def initial(self, seed: int) -> Model:
         """Return the first model: the tensors that are trained, and no frozen ones.
 
-        Every party calls it once, with the run's seed, before any other method.
+        Every party calls it once, with the run's seed, before `train` or `evaluate`.
         """
 
     @abstractmethod

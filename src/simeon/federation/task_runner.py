@@ -27,9 +27,7 @@ class TaskRunner:
     def __init__(
         self, task: Task, seed: int, start: Model | None = None, timeout: float | None = None
     ) -> None:
-        if not isinstance(task, Task):
-            hint = "call the class, as in Mine()" if isinstance(task, type) else "subclass simeon.Task"
-            raise SettingError(f"{task!r:.80} is not a task: {hint}")
+        check_is_task(task)
         self.task = task
         self.spec = ModelSpec(task, seed, start)
         self.timeout = timeout
@@ -86,6 +84,13 @@ class TaskRunner:
             return self.spec.from_task(trained)
         except ModelError as error:
             raise TaskError(f"train returned the wrong tensors: {error}") from None
+
+
+def check_is_task(task: object) -> None:
+    """Raise a SettingError unless it is an instance of a subclass of Task."""
+    if not isinstance(task, Task):
+        hint = "call the class, as in Mine()" if isinstance(task, type) else "subclass simeon.Task"
+        raise SettingError(f"{task!r:.80} is not a task: {hint}")
 
 
 def described(error: BaseException) -> str:

@@ -1,0 +1,65 @@
+"""The attackers' common mind: it sees the honest updates and the defence, and decides what they send."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from simeon.aggregation.aggregator import Aggregator
+from simeon.errors import QuorumError
+from simeon.experiment.roster import Roster
+from simeon.limits import MAX_MAGNITUDE
+from simeon.privacy.protocol import Contribution
+from simeon.simulation.attacks.base import Attack, View
+from simeon.types import Array
+
+MEMORY = "adversary"
+"""The name under which a checkpoint has the adversary's memory."""
+
+
+class Adversary:
+    """It stands between the attackers' clients and the protocol, so it works on any task's updates.
+
+    Attributes:
+        memory: What the attack keeps from round to round.
+        attackers: Who attacked in the last round.
+    """
+
+    def __init__(self, attack: Attack, roster: Roster, defence: Callable[[], Aggregator]) -> None:
+        """`defence` gives the coordinator's aggregator, which attacks may try their updates on."""
+        self._attack = attack
+        self._roster = roster
+        self._defence = defence
+        self.memory: dict[str, Array] = {}
+        self.attackers: list[str] = []
+
+    def attack(
+        self, round: int, contributions: Mapping[str, Contribution], base: Array
+    ) -> dict[str, Contribution]:
+        """Return the contributions with the attackers' replaced. `base` is the global model, flattened."""
+        seats = self._roster.present(round)
+        self.attackers = [name for name in contributions if seats[name].attacking]
+        honest = [name for name in contributions if not seats[name].attacking]
+        if not self.attackers or not honest:
+            return dict(contributions)
+        examples = {name: contributions[name].examples for name in honest + self.attackers}
+        updates = np.stack([contributions[name].update for name in examples])
+        honest_updates, sent = np.split(updates, [len(honest)])
+
+        def defence(crafted: Array) -> Array:
+            trial = dict(zip(examples, [*honest_updates, *crafted], strict=True))
+            try:
+                aggregate: Array = self._defence().preview(trial, examples=examples).value
+            except QuorumError:
+                return np.zeros_like(base)
+            return aggregate
+
+        with np.errstate(all="ignore"):
+            if abs(honest_updates).max() < MAX_MAGNITUDE**0.5:  # else the model is ruined already
+                seed = self._roster.experiment.seed
+                sent[...] = self._attack.craft(View(honest_updates, sent, defence, base, round, seed, self.memory))
+        crafted = {
+            name: replace(contributions[name], update=update, honest=False)
+            for name, update in zip(self.attackers, sent, strict=True)
+        }
+        return {**contributions, **crafted}

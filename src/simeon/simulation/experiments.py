@@ -1,0 +1,46 @@
+"""Simulate what an experiment file describes."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from simeon.experiment.identity import identity
+from simeon.experiment.own_task import own_workload, task_runner
+from simeon.experiment.runs import RuleRun, run_experiment
+from simeon.experiment.schema import Experiment, RuleChoice
+from simeon.experiment.workload import Workload
+from simeon.extras import require
+from simeon.federation.record import Record, Round
+from simeon.simulation.attacks.poisoning import poisoned
+from simeon.simulation.fingerprint import fingerprint, forget_loaded
+from simeon.simulation.simulation import Simulation
+
+
+def attacked(workload: Workload) -> Workload:
+    """Return the workload with the attackers' data poisoned, if its experiment's attack does that."""
+    attack = workload.roster.experiment.attack
+    return workload if attack is None else poisoned(workload, attack)
+
+
+def simulation_of(experiment: Experiment, rule: RuleChoice) -> RuleRun:
+    """Load the experiment's task and data, and return its run under that rule, ready to start."""
+    experiment = experiment.under(rule)
+    if experiment.task is None:
+        workload = require("simeon.experiment.classification", "lab").classifier_workload(experiment)
+    else:
+        workload = own_workload(experiment)
+    workload = attacked(workload)
+    return Simulation(workload, rule, task_runner(experiment, workload.task)).run
+
+
+def run_simulation(
+    experiment: Experiment,
+    folder: Path,
+    on_round: Callable[[str, Round], object] = lambda *_: None,
+    announce: Callable[[str], None] = lambda _: None,
+) -> list[Record]:
+    """Simulate the experiment under each of its rules, going on from what the folder holds of it."""
+    forget_loaded()
+    whole_identity = identity(experiment) | fingerprint(experiment)
+    return run_experiment(
+        experiment, whole_identity, folder, lambda rule: simulation_of(experiment, rule), on_round, announce
+    )
