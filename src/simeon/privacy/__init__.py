@@ -12,19 +12,19 @@ if TYPE_CHECKING:
     from simeon.privacy.dp.labels import randomise_labels
     from simeon.privacy.dp.ledger import Ledger
     from simeon.privacy.dp.sgd import PrivateSGD
-    from simeon.privacy.rehearsal import Rehearsal, rehearse
+    from simeon.simulation.rehearsal.rehearse import Rehearsal, rehearse
 
 __all__ = ["Budget", "Ledger", "Noise", "Privacy", "PrivateSGD", "Rehearsal", "randomise_labels", "rehearse"]
-_HOMES = {
-    "Ledger": "dp.ledger",
-    "PrivateSGD": "dp.sgd",
-    "randomise_labels": "dp.labels",
-    "Rehearsal": "rehearsal",
-    "rehearse": "rehearsal",
+_MODULES = {
+    "Ledger": "simeon.privacy.dp.ledger",
+    "PrivateSGD": "simeon.privacy.dp.sgd",
+    "randomise_labels": "simeon.privacy.dp.labels",
+    "Rehearsal": "simeon.simulation.rehearsal.rehearse",
+    "rehearse": "simeon.simulation.rehearsal.rehearse",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(require(f"{__name__}.{_HOMES[name]}", "privacy"), name)
+    return getattr(require(_MODULES[name], "privacy"), name)

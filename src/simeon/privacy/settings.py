@@ -154,6 +154,11 @@ class Privacy(Settings):
         return names
 
     @property
+    def default_rule(self) -> str:
+        """The name of the robust default, or of the mean where the mode can run nothing else."""
+        return "simeon" if Evidence.GRAM in self.capabilities.gives else "mean"
+
+    @property
     def hides_updates(self) -> bool:
         """Whether the coordinator sees no single update."""
         return self.capabilities.hides

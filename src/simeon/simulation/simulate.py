@@ -25,7 +25,7 @@ from simeon.federation.record import Record, Round, subfolder
 from simeon.federation.recorder import RECORD_FILE
 from simeon.federation.task import Task
 from simeon.federation.task_runner import TaskRunner, check_is_task
-from simeon.privacy.settings import Mode, Noise
+from simeon.privacy.settings import Mode, Noise, Privacy
 from simeon.simulation.attacks.base import Attack
 from simeon.simulation.experiments import attacked
 from simeon.simulation.results import Progress, Run
@@ -172,15 +172,11 @@ def _names(sites: Iterable[str]) -> list[str]:
 
 def _rule_choice(rule: str | Rule | None, f: int | None, mode: Mode) -> RuleChoice | dict[str, Any]:
     if not isinstance(rule, Rule):
-        return _given({"name": rule or default_rule(mode), "f": f})
+        default = validate(Privacy, {"mode": mode}, "simulate").default_rule
+        return _given({"name": rule or default, "f": f})
     if f is not None:
         raise SettingError("f goes with a rule's name; a rule object carries its own")
     return _GivenRule(name=title(rule), rule=rule)
-
-
-def default_rule(mode: Mode) -> str:
-    """Return the robust default, or the mean where the mode can run nothing else."""
-    return "mean" if mode in ("masked", "homomorphic") else "simeon"
 
 
 def _given(table: Mapping[str, Any]) -> dict[str, Any]:
