@@ -1,12 +1,25 @@
-"""Federated learning that stays right when participants lie."""
+"""Federated learning that stays right when participants lie, and private when the coordinator is curious."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from simeon import rules
 from simeon.aggregation.aggregator import Aggregator, Result, aggregate
-from simeon.errors import FileError, ModelError, QuorumError, SettingError, SimeonError
+from simeon.errors import (
+    FileError,
+    ModelError,
+    QuorumError,
+    RoundError,
+    SettingError,
+    SimeonError,
+    TaskError,
+)
+from simeon.extras import require
 from simeon.federation.task import Context, Task
+
+if TYPE_CHECKING:
+    from simeon.simulation.results import Progress, Run
+    from simeon.simulation.simulate import simulate
 
 __version__ = "0.2.0"
 __all__ = [
@@ -14,18 +27,31 @@ __all__ = [
     "Context",
     "FileError",
     "ModelError",
+    "Progress",
     "QuorumError",
     "Result",
+    "RoundError",
+    "Run",
     "SettingError",
     "SimeonError",
     "Task",
+    "TaskError",
     "aggregate",
     "rules",
+    "simulate",
 ]
+# These are slow to import, or need an extra, so they are imported when first used.
+_PACKAGES = "attacks", "flower", "privacy"
+_MODULES = {
+    "Progress": "simeon.simulation.results",
+    "Run": "simeon.simulation.results",
+    "simulate": "simeon.simulation.simulate",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """These are slow to import, or need an extra."""
-    if name in ("attacks", "flower", "privacy"):
+    if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _MODULES:
+        return getattr(require(_MODULES[name], "lab"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
