@@ -167,7 +167,9 @@ class Experiment(Settings):
 
     def shown(self) -> dict[str, Any]:
         """Return the settings as JSON data, without the built-in classifiers' if there is a task."""
-        return self.model_dump(mode="json", exclude=None if self.task is None else {"data", "model", "training"})
+        return self.model_dump(
+            mode="json", exclude=None if self.task is None else {"data", "model", "training"}
+        )
 
     def goal(self, task: Task) -> Goal | None:
         """Return the main metric that the experiment names, or else the task, if either does."""

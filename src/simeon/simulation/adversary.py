@@ -57,7 +57,9 @@ class Adversary:
         with np.errstate(all="ignore"):
             if abs(honest_updates).max() < MAX_MAGNITUDE**0.5:  # else the model is ruined already
                 seed = self._roster.experiment.seed
-                sent[...] = self._attack.craft(View(honest_updates, sent, defence, base, round, seed, self.memory))
+                sent[...] = self._attack.craft(
+                    View(honest_updates, sent, defence, base, round, seed, self.memory)
+                )
         crafted = {
             name: replace(contributions[name], update=update, honest=False)
             for name, update in zip(self.attackers, sent, strict=True)

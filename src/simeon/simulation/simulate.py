@@ -221,7 +221,9 @@ def _run_in(folder: Path, run: RuleRun, experiment: Experiment, on_round: OnRoun
     with occupied(folder):
         record = Record.read(place / RECORD_FILE) if (place / RECORD_FILE).exists() else Record({})
         if record.rounds and not resume:
-            raise SettingError(f"{place} holds a run already: pass resume=True to go on, or choose another folder")
+            raise SettingError(
+                f"{place} holds a run already: pass resume=True to go on, or choose another folder"
+            )
         check_resumable(record, identities, experiment.rounds, folder)
         run.resume(place, identities[label])
         run.run_in(place, on_round)

@@ -49,7 +49,9 @@ class Simulation(Host):
         self._check()
         session = self._experiment.session(rule, workload.declared_sizes())
         self._protocol, self._identities = simulated_protocol(session, self._roster.names)
-        self._helpers = {name: self._protocol.helper(self._identities[name]) for name in session.privacy.helpers}
+        self._helpers = {
+            name: self._protocol.helper(self._identities[name]) for name in session.privacy.helpers
+        }
         self._site_steps: dict[int, Party] = {}
         self._transport = LocalTransport(self._party, self._store)
         self.stores: dict[str, dict[str, Array]] = {}
@@ -127,12 +129,16 @@ class Simulation(Host):
         names = sorted(names, key=lambda name: seats[name].attacking)
         clients = [self._client(name, seats[name].index, round, seats[name].attacking) for name in names]
         outcomes = train_clients(clients, {name: self._store(name) for name in names}, round, model)
-        self._errors = {name: outcome.error for name, outcome in outcomes.items() if outcome.error is not None}
+        self._errors = {
+            name: outcome.error for name, outcome in outcomes.items() if outcome.error is not None
+        }
         honest = [outcomes[name] for name in names if not seats[name].attacking]
         self._tried = sum(bool(outcome.error or outcome.contribution) for outcome in honest)
         if self._adversary is None:
             return outcomes
-        contributions = {name: outcome.contribution for name, outcome in outcomes.items() if outcome.contribution}
+        contributions = {
+            name: outcome.contribution for name, outcome in outcomes.items() if outcome.contribution
+        }
         crafted = self._adversary.attack(round, contributions, self._runner.spec.layout.flatten(model))
         return outcomes | {name: Outcome(contribution) for name, contribution in crafted.items()}
 
@@ -140,9 +146,13 @@ class Simulation(Host):
         """Add who attacked, why a task failed, and the weights and reasons as a helper saw them."""
         seats = self._roster.present(entry.number)
         honest_errors = sum(not seats[name].attacking for name in self._errors)
-        self._report_errors("training", entry.number, self._errors, honest_errors == self._tried, entry.number == 1)
+        self._report_errors(
+            "training", entry.number, self._errors, honest_errors == self._tried, entry.number == 1
+        )
         zeros = "" if self._experiment.privacy.exposed else ", so its update was zero"
-        causes = {name: f"its task failed{zeros} ({described(error)})" for name, error in self._errors.items()}
+        causes = {
+            name: f"its task failed{zeros} ({described(error)})" for name, error in self._errors.items()
+        }
         attackers = [] if self._adversary is None else self._adversary.attackers
         entry = replace(entry, attackers=attackers, rejected=entry.rejected | causes)
         for name in self._helpers:

@@ -93,7 +93,9 @@ def _flattened(
     return model, updates
 
 
-def _integers(screened: Screened, layout: Layout, clients: Iterable[ClientId], privacy: Privacy) -> list[Array]:
+def _integers(
+    screened: Screened, layout: Layout, clients: Iterable[ClientId], privacy: Privacy
+) -> list[Array]:
     """Return the result's integer tensors. Only in the plain clear mode do they leave a site."""
     places = range(layout.floats, len(layout.names))
     copies = [[screened.replies[client][i] for client in clients] for i in places]
@@ -196,7 +198,9 @@ def rehearse(
 
     parties = {name: protocol.site(identities.get(name), train) for name in ids}
     parties |= {name: protocol.helper(identities[name]) for name in privacy.helpers}
-    meter = MeteredTransport(parties, {names.get(party, party): step for party, step in (silent or {}).items()})
+    meter = MeteredTransport(
+        parties, {names.get(party, party): step for party, step in (silent or {}).items()}
+    )
     began = time.process_time()
     try:
         result = protocol.collect(Channel(meter, 1), list(ids), model, aggregator, {})
