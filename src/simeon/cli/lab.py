@@ -53,8 +53,7 @@ def run(
     from simeon.experiment.files import locate, read_experiment
 
     experiment, folder = read_experiment(locate(file), overrides or []), folder or Path("runs", file.stem)
-    require("simeon.lab.runs", "lab")
-    from simeon.lab.runs import run_experiment
+    from simeon.simulation.experiments import run_simulation
 
     with progress() as bars:
         tasks = {
@@ -66,13 +65,13 @@ def run(
             if "accuracy" in entry.metrics:
                 bars.update(tasks[rule], note=f"accuracy {entry.metrics['accuracy']:.1%}")
 
-        records = run_experiment(experiment, folder, advance, announce=announce)
+        records = run_simulation(experiment, folder, advance, announce)
     summarise(folder, records)
 
 
 def summarise(folder: Path, records: list["Record"]) -> None:
+    from simeon.experiment.runs import MODEL_FILE
     from simeon.federation.record import subfolder
-    from simeon.lab.runs import MODEL_FILE
     from simeon.report.pages import percent
     from simeon.report.run import write_run_report
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from simeon.arrays.files import write_model
 from simeon.errors import RoundError, SettingError
-from simeon.experiment.identity import check_same_split, identity, split_of
+from simeon.experiment.identity import CODE, DATA, NETWORK, check_same_split, identity, split_of
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.federation.record import Record, Round, subfolder
 from simeon.federation.recorder import RECORD_FILE, RoundRecorder
-from simeon.lab.fingerprint import CODE, DATA, NETWORK, fingerprint, forget_loaded
 from simeon.lab.run import Run
 from simeon.lab.simulation import Simulation
+from simeon.simulation.fingerprint import fingerprint, forget_loaded
 from simeon.storage import occupied, write_text
 from simeon.tasks.classifiers.settings import ENCODING
 

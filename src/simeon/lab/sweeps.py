@@ -23,14 +23,13 @@ from simeon.errors import FileError, RoundError, SimeonError
 from simeon.experiment.schema import Experiment
 from simeon.experiment.sweep import Cell, key_of
 from simeon.extras import require
-from simeon.lab.fingerprint import fingerprint, forget_loaded
-from simeon.lab.runs import has_trained, why_untrained
-from simeon.lab.simulation import Simulation
 from simeon.report.outcomes import Outcome, Row, read_rows, save_outcome, save_rows
 from simeon.report.pages import REPORT_FILE
 from simeon.report.sweep import CSV_FILE
+from simeon.simulation.experiments import simulation_of
+from simeon.simulation.fingerprint import fingerprint, forget_loaded
 from simeon.storage import occupied
-from simeon.tasks.classifiers.data import device_of
+from simeon.tasks.classifiers.data import choose_device
 from simeon.tasks.classifiers.settings import PARTITION_KEYS
 from simeon.tasks.loading import watching_imports
 
@@ -50,9 +49,7 @@ def run_cell(experiment: Experiment, key: str, sweep: str) -> Outcome:
             raise FileError("its model or data files changed during the sweep, or differ on a worker")
         gc.collect()  # the last cell's data may be large, and is held in a cycle
         with watching_imports():  # so that the next sweep loads them afresh
-            record = Simulation(experiment, experiment.rules[0]).run()
-    if not has_trained(record):
-        raise RoundError(why_untrained(record))
+            record = simulation_of(experiment, experiment.rules[0]).driver.run()
     return Outcome.of(record)
 
 
@@ -119,7 +116,9 @@ def run_sweep(
         on_progress(finished, len(runs))
         untrained = []
         if waiting:
-            on_gpu = dask is None and any(device_of(run.experiment) == "cuda" for run in waiting.values())
+            on_gpu = dask is None and any(
+                choose_device(run.experiment.training.device) == "cuda" for run in waiting.values()
+            )
             with _workers(min(jobs or (1 if on_gpu else thread_count()), len(waiting)), dask) as pool:
                 token = secrets.token_hex(8)
                 files = {

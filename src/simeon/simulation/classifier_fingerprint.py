@@ -8,11 +8,11 @@ from types import FunctionType
 
 import torch
 
+from simeon.experiment.classification import forget_dataset, load_dataset
 from simeon.experiment.identity import CODE, DATA, NETWORK
 from simeon.experiment.schema import Experiment
-from simeon.lab.data import forget_dataset, load_dataset
-from simeon.lab.networks import build_network, weights_of
 from simeon.storage import checksum, digest_of
+from simeon.tasks.classifiers.networks import build_network, weights_of
 from simeon.tasks.loading import is_users_file, seeded, unload_factories, watching_imports
 
 _PROBES = 2  # examples that the network is tried on

@@ -7,18 +7,11 @@ from simeon.experiment.identity import identity
 from simeon.experiment.own_task import own_workload, task_runner
 from simeon.experiment.runs import RuleRun, run_experiment
 from simeon.experiment.schema import Experiment, RuleChoice
-from simeon.experiment.workload import Workload
 from simeon.extras import require
 from simeon.federation.record import Record, Round
 from simeon.simulation.attacks.poisoning import poisoned
 from simeon.simulation.fingerprint import fingerprint, forget_loaded
 from simeon.simulation.simulation import Simulation
-
-
-def attacked(workload: Workload) -> Workload:
-    """Return the workload with the attackers' data poisoned, if its experiment's attack does that."""
-    attack = workload.roster.experiment.attack
-    return workload if attack is None else poisoned(workload, attack)
 
 
 def simulation_of(experiment: Experiment, rule: RuleChoice) -> RuleRun:
@@ -28,7 +21,7 @@ def simulation_of(experiment: Experiment, rule: RuleChoice) -> RuleRun:
         workload = require("simeon.experiment.classification", "lab").classifier_workload(experiment)
     else:
         workload = own_workload(experiment)
-    workload = attacked(workload)
+    workload = poisoned(workload, experiment.attack)
     return Simulation(workload, rule, task_runner(experiment, workload.task)).run
 
 

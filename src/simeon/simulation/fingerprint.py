@@ -1,4 +1,6 @@
-"""What `identity` cannot see of an experiment. The user's code can read anything, so only running it tells."""
+"""What `identity` cannot see of an experiment: code can read anything, so only running it tells."""
+
+import sys
 
 from simeon.experiment.identity import CODE, forget_digests
 from simeon.experiment.schema import Experiment
@@ -11,10 +13,13 @@ def forget_loaded() -> None:
     """Drop all that this process has cached of the user's files."""
     forget_digests()
     unload_factories()
+    classification = sys.modules.get("simeon.experiment.classification")  # importing it would import torch
+    if classification is not None:
+        classification.forget_dataset()
 
 
 def fingerprint(experiment: Experiment) -> dict[str, str]:
-    """Return checksums of the modules that get loaded and, for a built-in classifier, its data and network."""
+    """Return checksums of the modules that get loaded, and of a built-in classifier's data and network."""
     if experiment.task is None:
         module = require("simeon.simulation.classifier_fingerprint", "lab")
         checksums: dict[str, str] = module.classifier_fingerprint(experiment)

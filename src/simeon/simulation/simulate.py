@@ -27,7 +27,7 @@ from simeon.federation.task import Task
 from simeon.federation.task_runner import TaskRunner, check_is_task
 from simeon.privacy.settings import Mode, Noise, Privacy
 from simeon.simulation.attacks.base import Attack
-from simeon.simulation.experiments import attacked
+from simeon.simulation.attacks.poisoning import poisoned
 from simeon.simulation.results import Progress, Run
 from simeon.simulation.simulation import Simulation
 from simeon.storage import PathLike, checksum, occupied
@@ -136,7 +136,9 @@ def simulate(
         sizes = Aggregator(sizes=sizes).sizes
         roster.check_names("sizes", sizes)
     site_data = list(data.values())
-    workload = attacked(Workload(task, roster, lambda index, _: site_data[index], test, sizes=sizes))
+    workload = poisoned(
+        Workload(task, roster, lambda index, _: site_data[index], test, sizes=sizes), experiment.attack
+    )
     if isinstance(start, str | os.PathLike):
         start = read_model(Path(start))
     runner = TaskRunner(workload.task, experiment.seed, start, timeout)
@@ -206,7 +208,7 @@ def _with_progress(on_round: Callable[[Progress], object] | None, run: RuleRun, 
 
 
 def _run_in(folder: Path, run: RuleRun, experiment: Experiment, on_round: OnRound, resume: bool) -> Run:
-    """Run with checkpoints. Data is opaque and code may be in a notebook, so only the user knows them unchanged."""
+    """Run with checkpoints. Only the user can know that opaque data and a notebook's code are unchanged."""
     require("simeon.report.run", "report")
     label = experiment.rules[0].shown
     session = run.coordinator.protocol.session

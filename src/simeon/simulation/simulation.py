@@ -118,7 +118,7 @@ class Simulation(Host):
         return self._transport.exchange(messages)
 
     def _train(self, _: Store, request: Message) -> Contribution | None:
-        """Answer for one site. The first to be asked has all train, which is faster and lets attackers look."""
+        """Answer for one site. The first to be asked has all train, which is faster and lets attacks look."""
         if self._waiting:
             self._outcomes = self._train_all(self._waiting, request.round, request.tensors)
             self._waiting = []

@@ -1,9 +1,6 @@
 """`simeon.privacy.rehearse`: given updates, through a privacy mode."""
 
-import json
-import math
 import time
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,16 +18,13 @@ from simeon.errors import QuorumError, SettingError, unknown
 from simeon.limits import MAX_MAGNITUDE
 from simeon.privacy.modes import simulated_protocol
 from simeon.privacy.protocol import AggregationProtocol, Contribution, Session, joined
-from simeon.privacy.rounding import length_of, usable
-from simeon.privacy.settings import COMMITTEE_NORM, LEAST_NORM, MOST_NORM, WHOLE, Mode, Noise, Privacy
+from simeon.privacy.settings import WHOLE, Mode, Noise, Privacy
 from simeon.privacy.soundness import statement
-from simeon.privacy.summation import shortened
-from simeon.transport.channel import Channel
-from simeon.transport.local import LocalTransport
-from simeon.transport.messages import COORDINATOR, Message, Party, Store
-from simeon.transport.payloads import stored_json
 from simeon.simulation.rehearsal.meter import MeteredTransport
 from simeon.simulation.rehearsal.updates import settle_clip, through_clients
+from simeon.transport.channel import Channel
+from simeon.transport.messages import Message, Store
+from simeon.transport.payloads import stored_json
 from simeon.types import Array, ClientId, Model
 from simeon.validation import validate
 
