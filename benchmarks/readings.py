@@ -9,11 +9,12 @@ import sys
 import numpy as np
 
 from simeon.arrays.buffers import is_statistic
+from simeon.experiment.classification import load_dataset
 from simeon.experiment.files import shipped
 from simeon.experiment.sweep import read_sweep
-from simeon.lab.simulation import Simulation
 from simeon.rules import Cohort, Memory, Simeon, SimeonPaper
 from simeon.simulation.attacks.triggers import prepare_trigger
+from simeon.simulation.experiments import simulation_of
 from simeon.tasks.classifiers.networks import Runner, build_network, load_weights
 from simeon.tasks.classifiers.partitions import partition
 from simeon.tasks.classifiers.training import Job, choose_trainer
@@ -23,9 +24,13 @@ CASES = (2, 20, 0.3), (6, 20, 0.33), (12, 30, 0.33)  # attackers, clients and γ
 
 cell = read_sweep(shipped()["paper-backdoor-reduced"], [f"rounds={ROUNDS}", *sys.argv[1:]])[0]
 experiment, attack = cell.experiment, cell.experiment.attack
-control = Simulation(cell.control.experiment, cell.control.experiment.rules[0])
-scores = control.run().rounds[-1].metrics
-data, model, random = control.data, control.coordinator.model, np.random.default_rng(experiment.seed)
+control = simulation_of(cell.control.experiment, cell.control.experiment.rules[0])
+scores = control.driver.run().rounds[-1].metrics
+data, model, random = (
+    load_dataset(experiment),
+    control.coordinator.model,
+    np.random.default_rng(experiment.seed),
+)
 runner = Runner.fastest(build_network(experiment.model, data, 0), data, experiment.training.precision)
 load_weights(runner.network, model)
 frogs = (runner.predict(data.test_inputs) == attack.target).float().mean()

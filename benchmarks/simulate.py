@@ -15,8 +15,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from simeon.arrays.kernels.threads import thread_count
+from simeon.experiment.classification import load_dataset
 from simeon.experiment.schema import Experiment
-from simeon.lab.simulation import Simulation
+from simeon.simulation.experiments import simulation_of
 from simeon.tasks.classifiers.networks import build_network
 from simeon.tasks.classifiers.partitions import partition
 from simeon.tasks.classifiers.settings import Data
@@ -76,13 +77,13 @@ def byzfl(experiment, network, shards, test):
 
 
 def simeon(experiment, *_):
-    return Simulation(experiment, experiment.rules[0]).run().final("accuracy")
+    return simulation_of(experiment, experiment.rules[0]).driver.run().final("accuracy")
 
 
 def compare(title, **settings):
     settings["training"]["device"] = "auto"
     experiment = Experiment.model_validate(settings | {"rules": "mean", "evaluate_every": 1000})
-    data = Simulation(experiment, experiment.rules[0]).data
+    data = load_dataset(experiment)
     parts = partition(data.labels.cpu().numpy(), experiment.population, experiment.data, experiment.seed)
     shards, found = [(data.inputs[part], data.labels[part]) for part in parts], {}
     for run in (simeon, plain_loop, byzfl):

@@ -10,10 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import federation, need, state_dicts
 
 import simeon
+from simeon.experiment.classification import load_dataset
 from simeon.experiment.schema import Experiment
 from simeon.federation.record import Record
-from simeon.lab.simulation import Simulation
-from simeon.privacy import Ledger, Noise, compression, rehearse
+from simeon.privacy import Ledger, Noise, Privacy, compression, rehearse
+from simeon.simulation.experiments import simulation_of
 from simeon.tasks.classifiers.sources.public import FASHION_DEBIAN
 from simeon.validation import validate
 
@@ -22,7 +23,7 @@ MODES = ["clear", "masked", "committee", "homomorphic", "enclave"]
 
 def simulation(privacy, rules="mean", **changes):
     table = {"rounds": 4, "clients": {"count": 5}, "rules": rules, "privacy": privacy} | changes
-    return Simulation(experiment := validate(Experiment, table, "test"), experiment.rules[0])
+    return simulation_of(experiment := validate(Experiment, table, "test"), experiment.rules[0])
 
 
 def dp(level, **more):
@@ -73,7 +74,7 @@ def test_an_unsound_choice_is_refused_before_round_1_with_the_nearest_sound_one(
     ],
 )
 def test_each_epsilon_names_what_it_protects_and_from_whom(level, mode, words):
-    assert words in simulation({"mode": mode, "dp": dp(level)}).header["privacy"][-1]
+    assert words in simulation({"mode": mode, "dp": dp(level)}).statement[-1]
 
 
 @pytest.mark.parametrize("mode", ["masked", "homomorphic"])
@@ -90,7 +91,7 @@ def test_batch_norm_is_named_and_group_norm_works():
         simulation({"dp": dp("record")}, model={"name": "vgg"})
     model = {"name": "vgg", "norm": "group", "convolutions": 1}
     run = simulation({"dp": dp("record")}, model=model, rounds=1, training={"steps": 1, "batch_size": 8})
-    assert not run.run().rounds[0].rejected
+    assert not run.driver.run().rounds[0].rejected
 
 
 def test_private_data_cannot_set_the_encoding(tmp_path, random):
@@ -101,12 +102,9 @@ def test_private_data_cannot_set_the_encoding(tmp_path, random):
     data = {"name": "npz", "path": str(tmp_path / "private.npz")}
     with pytest.raises(simeon.SettingError, match=r"data\.public"):
         simulation({"dp": dp("record")}, data=data)
-    assert (
-        simulation({"dp": dp("record")}, data=data | {"public": str(tmp_path / "public.npz")}).encoding[
-            "subtract"
-        ]
-        < 60
-    )
+    public = validate(Experiment, {"data": data | {"public": str(tmp_path / "public.npz")}}, "test")
+    private = public.model_copy(update={"privacy": Privacy(dp=Noise(epsilon=8.0))})
+    assert load_dataset(private).encoding["subtract"] < 60
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -114,12 +112,16 @@ def test_dp_sgd_stacks_with_every_mode(mode):
     run = simulation(
         {"mode": mode, "dp": dp("record")}, training={"batch_size": 96, "learning_rate": 1.0, "epochs": 2}
     )
-    record = run.run()
+    record = run.driver.run()
     assert record.final("accuracy") > 0.5
     assert (
         "ε = 8 and δ = 1e-05 protects the content of any one training record" in record.header["privacy"][-1]
     )
-    assert 7.8 < Ledger(run.experiment.privacy.dp, run.stores["member-0"]).spent <= 8
+    assert (
+        7.8
+        < Ledger(run.coordinator.protocol.session.privacy.dp, run.driver.host.stores["member-0"]).spent
+        <= 8
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,12 +141,16 @@ def test_the_other_levels_spend_their_budget_and_send_no_counts(privacy):
         rounds=2,
     )
     sent = []
-    exchange = run.exchange
-    run.exchange = lambda messages: sent.extend(answers := exchange(messages)) or answers
-    assert not any(entry.skipped or entry.rejected for entry in run.rounds())
+    exchange = run.driver.host.exchange
+    run.driver.host.exchange = lambda messages: sent.extend(answers := exchange(messages)) or answers
+    assert not any(entry.skipped or entry.rejected for entry in run.driver.run().rounds)
     assert not any(message.fields or message.tensors.get("1.num_batches_tracked", 0) for message in sent)
     assert run.coordinator.model["1.running_var"].min() >= 0
-    assert 7.8 < Ledger(run.experiment.privacy.dp, run.stores["member-0"]).spent <= 8
+    assert (
+        7.8
+        < Ledger(run.coordinator.protocol.session.privacy.dp, run.driver.host.stores["member-0"]).spent
+        <= 8
+    )
 
 
 def test_a_resumed_run_cannot_outspend_its_budget_and_reports_who_learns_what(command):
@@ -167,7 +173,7 @@ def test_under_attack_the_masked_mean_is_ruined_and_the_committee_is_not():
         "rounds": 15,
     }
     masked, committee, clear = (
-        simulation({"mode": mode}, rule, **attack).run()
+        simulation({"mode": mode}, rule, **attack).driver.run()
         for mode, rule in (("masked", "mean"), ("committee", "simeon"), ("clear", "simeon"))
     )
     assert masked.final("accuracy") < 0.3

@@ -14,10 +14,10 @@ from simeon.attacks import AnyAttack, RedCars
 from simeon.experiment.files import merged
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
-from simeon.lab.simulation import Simulation
 from simeon.privacy import Privacy
 from simeon.privacy.clear import Clear
 from simeon.privacy.protocol import Session
+from simeon.simulation.experiments import simulation_of
 from simeon.tasks.classifiers.partitions import partition
 from simeon.tasks.classifiers.settings import Data
 from simeon.transport.channel import Channel
@@ -34,7 +34,7 @@ def experiment(**changes):
 
 def simulation(**changes):
     settings = experiment(**changes)
-    return Simulation(settings, settings.rules[0])
+    return simulation_of(settings, settings.rules[0])
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_fedprox_keeps_local_models_nearer_the_global_one():
     def moved(proximal):
         run = simulation(rounds=1, training={"steps": 20, "proximal": proximal})
         before = run.coordinator.model["1.weight"]
-        run.run()
+        run.driver.run()
         return np.linalg.norm(run.coordinator.model["1.weight"] - before)
 
     assert moved(2.0) < 0.5 * moved(0.0)
@@ -80,8 +80,8 @@ def test_fine_tuning_helps_sites_with_skewed_labels():
     run = simulation(
         data={"partition": "sorted"}, training={"fine_tune": 3}, attackers={"count": 2}, attack="echo"
     )
-    run.run()
-    scores = [score for _, _, score in run.fine_tune()]
+    run.driver.run()
+    scores = [result.scores for result in run.driver.site_results]
     assert len(scores) == 8
     assert np.mean([s["tuned"] for s in scores]) > 0.85 > 0.6 > np.mean([s["global"] for s in scores])
 
@@ -97,7 +97,7 @@ def test_the_roster_follows_the_schedule():
 
 
 def test_sampling_and_drop_outs():
-    rounds = simulation(rounds=30, clients={"count": 30, "per_round": 10, "dropout": 0.3}).run().rounds
+    rounds = simulation(rounds=30, clients={"count": 30, "per_round": 10, "dropout": 0.3}).driver.run().rounds
     assert {len(r.weights or ()) + len(r.rejected) for r in rounds if not r.skipped} == {10}
     assert {why for r in rounds for why in r.rejected.values()} == {"it did not reply"}
     assert np.mean([len(r.rejected) for r in rounds]) == pytest.approx(3, abs=0.8)
@@ -107,14 +107,17 @@ def test_sampling_and_drop_outs():
 def test_below_quorum_the_model_stays():
     run = simulation(clients={"dropout": 0.999})
     before = dict(run.coordinator.model)
-    assert all("needs at least 3" in entry.skipped for entry in run.rounds())
+    assert all("needs at least 3" in run.driver.step().skipped for _ in range(4))
     assert_same_model(run.coordinator.model, before)
 
 
 def test_client_momentum_and_noise_shape_the_updates():
     def step(rounds, **clients):
         run = simulation(rounds=rounds, rules="mean", clients=clients)
-        models = [run.coordinator.model, *(run.coordinator.model for _ in run.rounds())]
+        models = [
+            run.coordinator.model,
+            *(run.driver.step() and run.coordinator.model for _ in range(rounds)),
+        ]
         return models[-1]["1.weight"] - models[-2]["1.weight"]
 
     assert_allclose(step(2, momentum=0.75), 0.75 * step(1) + 0.25 * step(2), atol=1e-6)
@@ -122,13 +125,17 @@ def test_client_momentum_and_noise_shape_the_updates():
 
 
 def test_declared_sizes_reach_the_rule():
-    weights = simulation(data={"size_spread": 3.0}, clients={"declare_sizes": True}).run().rounds[-1].weights
+    weights = (
+        simulation(data={"size_spread": 3.0}, clients={"declare_sizes": True}).driver.run().rounds[-1].weights
+    )
     assert max(weights.values()) > 2 * min(weights.values())
 
 
 @pytest.mark.parametrize("attack", [kind().name for kind in get_args(AnyAttack) if kind is not RedCars])
 def test_every_attack_runs_from_a_file_reproducibly(attack):
-    runs = [simulation(attackers={"count": 3, "start": start}, attack=attack).run() for start in (1, 1, 9)]
+    runs = [
+        simulation(attackers={"count": 3, "start": start}, attack=attack).driver.run() for start in (1, 1, 9)
+    ]
     assert runs[0].rounds == runs[1].rounds
     assert runs[0].rounds[-1].attackers == ["client-07", "client-08", "client-09"]
     assert runs[0].rounds[-1].weights != runs[2].rounds[-1].weights
@@ -137,7 +144,9 @@ def test_every_attack_runs_from_a_file_reproducibly(attack):
 def test_a_backdoor_takes_hold_under_fedavg():
     attack = {"name": "backdoor", "gamma": 1.0, "size": 2}
     attacked, clean = (
-        simulation(rounds=30, rules="mean", attack=attack, attackers={"count": 3, "absent": absent}).run()
+        simulation(
+            rounds=30, rules="mean", attack=attack, attackers={"count": 3, "absent": absent}
+        ).driver.run()
         for absent in (False, True)
     )
     assert attacked.final("backdoor") > 0.8 > 0.1 > clean.final("backdoor")
@@ -158,20 +167,22 @@ def test_a_site_that_replies_out_of_turn_does_not_stop_the_round(spoil, reason):
 
     mean = simeon.Aggregator("mean")
     protocol = Clear(Session(Privacy(), mean.rule, 3))
-    result = protocol.collect(Channel(LocalTransport(party), 1), "abc", {"w": np.zeros(2)}, mean, {})
+    result = protocol.collect(
+        Channel(LocalTransport(lambda _: party), 1), "abc", {"w": np.zeros(2)}, mean, {}
+    )
     assert (result.weights, result.rejected) == ({"a": 0.5, "b": 0.5}, {"c": reason})
 
 
 def test_memory_is_flat_over_rounds_and_follows_the_cohort():
     def used(population):
         clients, model = {"count": population, "per_round": 10}, {"hidden": [512]}
-        rounds = simulation(rounds=99, evaluate_every=99, clients=clients, model=model).rounds()
-        next(rounds)
+        driver = simulation(rounds=99, evaluate_every=99, clients=clients, model=model).driver
+        driver.step()
         tracemalloc.start()
-        held = [(next(rounds), tracemalloc.get_traced_memory())[1] for _ in range(12)]
+        held = [(driver.step(), tracemalloc.get_traced_memory())[1] for _ in range(12)]
         tracemalloc.stop()
         return held[-1][0] - held[3][0], held[-1][1]
 
     (growth, few), (_, many) = used(10), used(1000)
     assert growth < 150_000  # one model
-    assert many < 1.5 * few
+    assert many < few + 1_500_000  # ten models
