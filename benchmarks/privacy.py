@@ -153,9 +153,12 @@ def modes():
 def gram():
     """MPyC plays one party, on numbers of a share's size: each of three does the same products."""
     said = subprocess.run([sys.executable, "-c", MPYC], capture_output=True, text=True, check=True).stdout
-    theirs, block = 100 * float(said.partition("took")[2].split()[0]), field.expanded(None, 20, field.BLOCK)
+    theirs, block = (
+        100 * float(said.partition("took")[2].split()[0]),
+        field.random_elements(None, 20, field.BLOCK),
+    )
     with quiet_blas():
-        (products := field.Products(20)).add(block)
+        (products := field.InnerProducts(20)).add(block)
         start = time.process_time()
         for _ in range(0, 1_000_000, field.BLOCK):
             products.add(block)

@@ -1,7 +1,6 @@
 """A round of any privacy mode in one process, in which a test can play the cheat."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -11,79 +10,97 @@ from simeon.privacy import Privacy
 from simeon.privacy.modes import simulated_protocol
 from simeon.privacy.protocol import Contribution, Session
 from simeon.transport.channel import Channel
-from simeon.transport.messages import respond
+from simeon.transport.local import LocalTransport
 
 
-def changed(message, **tensors):
+def with_tensors(message, **tensors):
+    """Return the message with those tensors added or replaced."""
     return replace(message, tensors={**message.tensors, **tensors})
 
 
-def flipped(array, index=0):
-    """With one bit changed."""
+def flip_bit(array, index=0):
+    """Return a copy of the array with one bit of that byte changed."""
     array = np.array(array)
     array.reshape(-1).view(np.uint8)[index] ^= 1
     return array
 
 
-class Stage:
-    """Sites are s0, s1, … `down` may change a message to a party, and `up` that party's answers."""
+class Stage(LocalTransport):
+    """Sites s0, s1, … send the given updates, and `log` gets each request with its replies.
+
+    A test may replace any of `parties`. It may also set `on_request`, which changes a request or drops it by
+    returning None, and `on_replies`, which changes a party's replies.
+    """
 
     def __init__(self, updates, mode, rule="mean", **privacy):
+        super().__init__(lambda name: self.parties[name])
         self.updates = {f"s{i}": update for i, update in enumerate(updates)}
-        self.model, self.aggregator = {"w": np.zeros_like(updates[0])}, simeon.Aggregator(rule, f=1)
+        self.model = {"w": np.zeros_like(updates[0])}
+        self.aggregator = simeon.Aggregator(rule, f=1)
         session = Session(Privacy(mode=mode, **privacy), self.aggregator.rule, len(updates), rounds=50)
         self.protocol, self.identities = simulated_protocol(session, self.updates)
-        self.parties = {
-            name: self.protocol.site(self.identities.get(name), self._train) for name in self.updates
-        }
-        self.parties |= {
-            name: self.protocol.helper(self.identities[name]) for name in session.privacy.helpers
-        }
-        self.stores, self.store, self.log = {name: {} for name in self.parties}, {}, []
-        self.down, self.up = lambda message: message, lambda message, answers: answers
+        self.parties = {}
+        for name in self.updates:
+            self.parties[name] = self.protocol.site(self.identities.get(name), self._train)
+        for name in session.privacy.helpers:
+            self.parties[name] = self.protocol.helper(self.identities[name])
+        self.coordinator_store = {}
+        self.log = []
+        self.on_request = lambda request: request
+        self.on_replies = lambda request, replies: replies
 
     def _train(self, _, message):
-        if {k: (a.shape, a.dtype) for k, a in message.tensors.items()} != {
-            "w": (self.model["w"].shape, self.model["w"].dtype)
-        }:
+        sent = {name: (array.shape, array.dtype) for name, array in message.tensors.items()}
+        if sent != {"w": (self.model["w"].shape, self.model["w"].dtype)}:
             raise RefusalError("it is not the site's model")
         return Contribution(self.updates[message.recipient], examples=1)
 
-    def tell(self, message):
-        return respond(partial(self.parties[message.recipient], self.stores[message.recipient]), message)
-
     def exchange(self, messages):
-        found = []
-        for message in filter(None, map(self.down, messages)):
-            self.log.append((message, answers := self.up(message, self.tell(message))))
-            found += answers
-        return found
+        """Deliver the messages, with the test's changes to them and to the replies."""
+        all_replies = []
+        for request in filter(None, map(self.on_request, messages)):
+            replies = self.on_replies(request, self.deliver(request))
+            self.log.append((request, replies))
+            all_replies += replies
+        return all_replies
 
     def silence(self, **steps):
-        """Each of those parties hears nothing from that step on."""
-        gone = set()
+        """Have each of those parties receive nothing from that step on. Write "_" for "-" in a name."""
+        silent = set()
 
-        def down(message):
-            if steps.get(message.recipient.replace("-", "_")) == message.kind:
-                gone.add(message.recipient)
-            return None if message.recipient in gone else message
+        def drop(request):
+            if steps.get(request.recipient.replace("-", "_")) == request.kind:
+                silent.add(request.recipient)
+            return None if request.recipient in silent else request
 
-        self.down = down
+        self.on_request = drop
 
-    def spoil(self, party, kind, change):
-        self.up = lambda m, answers: (
-            [change(answers[0])] if (m.recipient, m.kind) == (party, kind) else answers
-        )
+    def change_requests(self, kind, change):
+        """Pass every request of that step through `change`."""
+        self.on_request = lambda request: change(request) if request.kind == kind else request
 
-    def run(self, round=1, cohort=None):
-        post = Channel(self, round)
-        return self.protocol.collect(
-            post, cohort or list(self.updates), self.model, self.aggregator, self.store
-        )
+    def change_reply(self, party, kind, change):
+        """Pass that party's reply to that step through `change`."""
 
-    def answered(self, kind):
-        """The tensors of every proper answer to that step."""
-        return {a.sender: a.tensors for _, answers in self.log for a in answers if a.kind == kind}
+        def on_replies(request, replies):
+            if request.recipient == party and request.kind == kind:
+                return [change(replies[0])]
+            return replies
 
-    def asked(self, kind):
-        return {message.recipient: message for message, _ in self.log if message.kind == kind}
+        self.on_replies = on_replies
+
+    def run(self, round=1, cohort=None, banned=()):
+        """Play the coordinator's side of a round, and return its result."""
+        channel = Channel(self, round, banned)
+        cohort = cohort or list(self.updates)
+        return self.protocol.collect(channel, cohort, self.model, self.aggregator, self.coordinator_store)
+
+    def requests(self, kind):
+        """Return each party's last request of that step."""
+        return {request.recipient: request for request, _ in self.log if request.kind == kind}
+
+    def replies(self, kind):
+        """Return the tensors of each party's last proper reply to that step."""
+        return {
+            reply.sender: reply.tensors for _, replies in self.log for reply in replies if reply.kind == kind
+        }

@@ -16,6 +16,10 @@ class ModelError(SimeonError, ValueError):
     """Something that was given as a model is not a usable one."""
 
 
+class InvalidMessage(SimeonError, ValueError):  # noqa: N818
+    """A message from another party that is malformed, forged or out of turn."""
+
+
 class FileError(SimeonError):
     """A file cannot be read or written."""
 

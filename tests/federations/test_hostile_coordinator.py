@@ -14,7 +14,7 @@ from simeon.deployment.app import App
 from simeon.deployment.home import ensure_key, pin, pinned
 from simeon.deployment.roles import role_of
 from simeon.deployment.scaffold import initialise
-from simeon.privacy.protocol import proposal, with_model
+from simeon.privacy.steps import propose_terms, with_model
 from simeon.tasks.classifiers.networks import perceptron, weights_of
 from simeon.tasks.classifiers.settings import Data
 from simeon.tasks.classifiers.sources.own import images
@@ -50,7 +50,7 @@ def ask(home, round, kind, tensors, fields=None):
 
 
 def deal(home, round, model):
-    return ask(home, round, "train", with_model(model, {}), proposal(NAMES, model) | {"clip": 16.0})
+    return ask(home, round, "train", with_model(model, {}), propose_terms(NAMES, model) | {"clip": 16.0})
 
 
 def scaled(factor):

@@ -14,7 +14,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding
 from numpy.testing import assert_allclose
-from stage import Stage, changed, flipped
+from stage import Stage, flip_bit, with_tensors
 from support import EVERY_RULE, federation, need
 
 import simeon
@@ -36,13 +36,16 @@ UPDATES = federation(0, n=7, dtype=np.float32)
 
 
 def chain(name):
+    """Return the certificates of a PEM file, as DER."""
     return [
-        own.public_bytes(Encoding.DER) for own in x509.load_pem_x509_certificates((DATA / name).read_bytes())
+        entry.public_bytes(Encoding.DER)
+        for entry in x509.load_pem_x509_certificates((DATA / name).read_bytes())
     ]
 
 
 @pytest.fixture
 def genuine():
+    """The evidence of a real Milan chip."""
     need(DATA.exists(), DATA)
     report = bytes.fromhex((DATA / "virtee-sev/report_milan.hex").read_text())
     return Evidence(
@@ -51,8 +54,9 @@ def genuine():
 
 
 def check(evidence, now=TODAY, data=None, **policy):
-    own = {"measurements": [evidence.report[0x90:0xC0].hex()], "minimum_tcb": OLDEST}
-    verify(evidence, Policy(**own | policy), data or evidence.report[0x50:0x90], clock=lambda: now)
+    """Verify evidence under a policy that it meets, unless the arguments say otherwise."""
+    defaults = {"measurements": [evidence.report[0x90:0xC0].hex()], "minimum_tcb": OLDEST}
+    verify(evidence, Policy(**defaults | policy), data or evidence.report[0x50:0x90], clock=lambda: now)
 
 
 def test_a_genuine_report_passes_and_each_fault_has_its_reason(genuine):
@@ -67,7 +71,7 @@ def test_a_genuine_report_passes_and_each_fault_has_its_reason(genuine):
         ("allows debugging", debug, {}),
         (
             "signature is wrong",
-            replace(genuine, report=flipped(bytearray(genuine.report), 0x90).tobytes()),
+            replace(genuine, report=flip_bit(bytearray(genuine.report), 0x90).tobytes()),
             {},
         ),
         ("signature is wrong", replace(genuine, vcek=debug.vcek), {}),
@@ -96,10 +100,11 @@ def test_a_genuine_report_passes_and_each_fault_has_its_reason(genuine):
     ],
 )
 def test_signed_reports_that_break_a_rule(place, value, reason):
-    report = bytearray((chip := simulated.SimulatedPlatform()).attest(bytes(64)).report)
+    chip = simulated.SimulatedPlatform()
+    report = bytearray(chip.attest(bytes(64)).report)
     report[place] = value
     with pytest.raises(AttestationError, match=reason):
-        chip.verify(simulated.signed(report), bytes(64))
+        chip.verify(simulated.sign_report(report), bytes(64))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +117,8 @@ def test_signed_reports_that_break_a_rule(place, value, reason):
     ],
 )
 def test_revocation_lists(serial, signer, year, reason):
-    then, root = TODAY.replace(year=2020), x509.load_der_x509_certificate(simulated.certificate("ark"))
+    then = TODAY.replace(year=2020)
+    root = x509.load_der_x509_certificate(simulated.certificate("ark"))
     entry = x509.RevokedCertificateBuilder(serial, then).build()
     builder = x509.CertificateRevocationListBuilder(root.subject, then, then.replace(year=year), [], [entry])
     revoked = [builder.sign(simulated.KEYS[signer], hashes.SHA384())]
@@ -122,7 +128,8 @@ def test_revocation_lists(serial, signer, year, reason):
 
 
 def test_evidence_is_read_from_configfs(genuine, tmp_path, monkeypatch):
-    parts, start = [genuine.ark, genuine.vcek, genuine.ask], 4 * 24
+    parts = [genuine.ark, genuine.vcek, genuine.ask]
+    start = 4 * 24
     offsets = np.cumsum([start, *map(len, parts)])
     guids = [platform.GUIDS[name].bytes for name in ("ark", "vcek", "ask")]
     table = b"".join(
@@ -147,37 +154,37 @@ def test_evidence_is_read_from_configfs(genuine, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("rule", sorted(set(EVERY_RULE) - {"median", "krum", "bulyan"}))
 def test_a_rule_that_uses_enough_sites_runs_unaltered_inside_with_its_memory(rule):
-    stage, clear = Stage(UPDATES, "enclave", rule), simeon.Aggregator(rule, f=1)
+    stage = Stage(UPDATES, "enclave", rule)
+    clear = simeon.Aggregator(rule, f=1)
     for number in (1, 2):
         result = stage.run(number)
         assert_allclose(result.value["w"], clear.aggregate(UPDATES).value, atol=1e-6)
         assert result.weights is None
     assert all(
-        UPDATES[0].tobytes()[:16] not in sent["box"].tobytes() for sent in stage.answered("train").values()
+        UPDATES[0].tobytes()[:16] not in sent["box"].tobytes() for sent in stage.replies("train").values()
     )
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda m: changed(m, key=flipped(m.tensors["key"])), "not bound to this key"),
-        (lambda m: changed(m, nonces=m.tensors["nonces"] * 0), "not fresh"),
+        (lambda m: with_tensors(m, key=flip_bit(m.tensors["key"])), "not bound to this key"),
+        (lambda m: with_tensors(m, nonces=m.tensors["nonces"] * 0), "not fresh"),
     ],
 )
 def test_no_site_seals_to_a_key_that_is_not_attested(change, reason):
     stage = Stage(UPDATES, "enclave")
-    stage.down = lambda message: change(message) if message.kind == "train" else message
+    stage.change_requests("train", change)
     with pytest.raises(simeon.QuorumError, match=reason):
         stage.run()
-    assert not stage.answered("train")
+    assert not stage.replies("train")
 
 
 def test_a_forged_box_is_named_and_a_small_cohort_refused():
-    (stage := Stage(UPDATES, "enclave")).spoil(
-        "s2", "train", lambda m: changed(m, box=flipped(m.tensors["box"]))
-    )
+    stage = Stage(UPDATES, "enclave")
+    stage.change_reply("s2", "train", lambda m: with_tensors(m, box=flip_bit(m.tensors["box"])))
     assert "forged" in stage.run().rejected["s2"]
-    stage.down = lambda m: (
+    stage.on_request = lambda m: (
         replace(m, tensors={k: a for k, a in m.tensors.items() if k < "4"}) if m.kind == "aggregate" else m
     )
     with pytest.raises(simeon.QuorumError, match="needs 5 sites, and has 3"):
@@ -185,11 +192,17 @@ def test_a_forged_box_is_named_and_a_small_cohort_refused():
 
 
 def test_a_host_that_restores_the_disk_gets_no_second_release():
-    stage, disks = Stage(UPDATES, "enclave"), []
-    stage.down = lambda message: disks.append(copy.deepcopy(stage.stores["enclave"])) or message
+    stage = Stage(UPDATES, "enclave")
+    disks = []
+
+    def copy_disk(request):
+        disks.append(copy.deepcopy(stage.stores["enclave"]))
+        return request
+
+    stage.change_requests("aggregate", copy_disk)
     stage.run()
     stage.stores["enclave"] = disks[-1]
     assert (
         "no longer has this round's key"
-        in stage.tell(stage.asked("aggregate")["enclave"])[0].fields["reason"]
+        in stage.deliver(stage.requests("aggregate")["enclave"])[0].fields["reason"]
     )

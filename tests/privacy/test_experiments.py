@@ -184,7 +184,7 @@ def test_under_attack_the_masked_mean_is_ruined_and_the_committee_is_not():
 def test_packing_keeps_the_low_bits(bits, random):
     numbers = random.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), 101).astype(np.int32)
     assert_array_equal(
-        compression.signed(compression.unpack(compression.pack(numbers, bits), 101, bits), bits), numbers
+        compression.sign_extend(compression.unpack(compression.pack(numbers, bits), 101, bits), bits), numbers
     )
 
 

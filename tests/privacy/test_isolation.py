@@ -14,10 +14,10 @@ import simeon
 from simeon.aggregation.rules.averages import Mean
 from simeon.aggregation.rules.base import Cohort, Ranked, Weighted
 from simeon.privacy import Noise, Privacy, rehearse
-from simeon.privacy.committee.verdict import Verdict
+from simeon.privacy.committee.state import CommitteeState
 from simeon.privacy.compression import Compressor, Rotation
 from simeon.privacy.protocol import Contribution, Session
-from simeon.privacy.rounding import blurred
+from simeon.privacy.rounding import blur
 from simeon.privacy.spreading import spread
 from simeon.privacy.summation import Summation
 from simeon.transport.payloads import stored_json
@@ -26,6 +26,7 @@ WEIGHING = ["committee", "enclave"]
 
 
 def view_of(stage):
+    """Return what the first helper alone saw of the last round."""
     return stored_json(stage.stores[stage.protocol.session.privacy.helpers[0]], "view")
 
 
@@ -37,9 +38,9 @@ def view_of(stage):
 def test_the_defaults_and_their_statement(mode, sites, colluders, honest, quorum):
     privacy = Privacy(mode=mode)
     assert (privacy.colluding(sites), privacy.quorum(sites)) == (colluders, quorum)
-    said = " ".join(rehearse(federation(0, n=sites, d=5), mode=mode).statement)
-    assert f"at least {honest} honest updates" in said
-    assert (f"at most {colluders} site" if colluders else "While no site") in said
+    statement = " ".join(rehearse(federation(0, n=sites, d=5), mode=mode).statement)
+    assert f"at least {honest} honest updates" in statement
+    assert (f"at most {colluders} site" if colluders else "While no site") in statement
 
 
 @pytest.mark.parametrize(("sites", "honest"), [(3, 2), (4, 2), (5, 3), (7, 4), (9, 5), (20, 10)])
@@ -82,7 +83,7 @@ def test_spreading_lets_in_only_as_many_of_the_left_out_as_it_must():
 class Adversary:
     """A coordinator and its colluders, who search for a release with as few honest updates as can be.
 
-    They may send anything, and choose which honest sites are heard.
+    They may send anything, and choose which honest sites take part.
     """
 
     def __init__(self, mode, rule, sites, random):
@@ -93,37 +94,39 @@ class Adversary:
         self._needed = 3 if sites >= 7 else 2
         count = sites - self._colluders
         self._honest = (0.5 + random.normal(size=(count, 60))) * np.geomspace(0.1, 1.5, count)[:, None]
-        self._own = random.normal(size=(self._colluders, 60))
+        self._colluders_updates = random.normal(size=(self._colluders, 60))
 
     def search(self, trials):
         """Try at random, and then near the best so far. It returns the worst of each ratio."""
         tried = []
         for trial in range(trials):
             if trial < trials / 2:
-                heard = self._random.permutation(len(self._honest))
-                heard = heard[: self._random.integers(self._needed - 1, len(heard) + 1)]
+                present = self._random.permutation(len(self._honest))
+                present = present[: self._random.integers(self._needed - 1, len(present) + 1)]
                 logarithms = self._random.uniform(-3, 1, 2)
             else:
-                _, heard, logarithms = max(tried, key=lambda trial: trial[0][0])
-                heard = heard[: len(heard) - (self._random.random() < 0.3)]
+                _, present, logarithms = max(tried, key=lambda trial: trial[0][0])
+                present = present[: len(present) - (self._random.random() < 0.3)]
                 logarithms = logarithms + self._random.normal(size=2) / 2
-            tried.append((self._ratios(heard, *10**logarithms), heard, logarithms))
+            tried.append((self._ratios(present, *10**logarithms), present, logarithms))
         return np.max([ratios for ratios, *_ in tried], axis=0)
 
-    def _ratios(self, heard, along, aside):
+    def _ratios(self, present, along, aside):
         """The largest honest weight over the k-th; and the same of their parts, read from the release."""
-        sent = along * self._honest[heard[0]] + aside * self._own
+        sent = along * self._honest[present[0]] + aside * self._colluders_updates
         stage = Stage(np.vstack([self._honest, sent]), self._mode, self._rule)
-        stage.silence(**{f"s{i}": "train" for i in range(len(self._honest)) if i not in heard})
+        stage.silence(**{f"s{i}": "train" for i in range(len(self._honest)) if i not in present})
         try:
             released = stage.run().value["w"]
         except simeon.QuorumError:
             return 0, 0
         weights = np.sort([view_of(stage)["weights"].get(f"s{i}", 0) for i in range(len(self._honest))])
-        found = np.linalg.lstsq(np.vstack([self._honest, self._own]).T, released, rcond=None)[0]
-        found, theirs = np.split(found, [len(self._honest)])
-        found[heard[0]] -= theirs.sum() * along / aside
-        added = np.sort(found * np.linalg.norm(self._honest, axis=1))
+        coefficients = np.linalg.lstsq(
+            np.vstack([self._honest, self._colluders_updates]).T, released, rcond=None
+        )[0]
+        coefficients, theirs = np.split(coefficients, [len(self._honest)])
+        coefficients[present[0]] -= theirs.sum() * along / aside
+        added = np.sort(coefficients * np.linalg.norm(self._honest, axis=1))
         return weights[-1] / max(weights[-self._needed], 1e-30), added[-1] / max(added[-self._needed], 1e-30)
 
 
@@ -240,16 +243,16 @@ def test_a_shortened_marker_does_not_read_off_another_sites_length(mode):
 )
 def test_a_colluders_tiny_update_leaves_all_the_honest_ones_or_none(mode, rule, random):
     honest = random.normal(size=(4, 200)) * np.array([[1e3], [3e3], [1e4], [3e4]])
-    found = set()
+    outcomes = set()
     for exponent in range(0, -150, -3 if mode == "enclave" else -30):
         updates = np.vstack([honest, np.eye(200)[0] * 2.0**exponent, honest[:2]]).astype(np.float32)
         stage = Stage(updates, mode, rule, **({"clip": 1e6} if mode == "committee" else {}))
         stage.silence(s5="train", s6="train")
         released = stage.run().value["w"][1:].astype(float)
-        found.add(released.any())
+        outcomes.add(released.any())
         if released.any():
             assert np.corrcoef(released, honest[:, 1:])[0, 1:].max() < 0.9
-    assert found == {True, False}
+    assert outcomes == {True, False}
 
 
 @pytest.mark.parametrize("rule", ["simeon", "centered-clipping", "median"])
@@ -271,9 +274,11 @@ def test_a_colluders_spike_does_not_leave_a_short_update_alone_at_the_median(rul
 def test_weights_that_round_to_a_few_units_release_nothing():
     lengths = np.array([1e9, 2e9, 3e9, 4e9, 0.4])
     session = Session(Privacy(mode="committee"), Mean(), 7)
-    verdict, safe = Verdict.first(session).following(session, 1, list("abcde"), np.diag(lengths**2), 5, 5)
+    state, safe = CommitteeState.first(session).after_round(
+        session, 1, list("abcde"), np.diag(lengths**2), 5, 5
+    )
     assert safe.plan.coefficients.all()
-    assert not verdict.weights.any()
+    assert not state.weights.any()
 
 
 def test_the_mean_length_under_masked_does_not_depend_on_the_coordinators_clip_norm():
@@ -320,7 +325,8 @@ def test_a_coarse_grid_does_not_round_all_but_the_longest_update_to_zero(mode, c
 
 def test_compression_leaves_uniform_noise_and_no_lattice(random):
     update = random.normal(size=2**14).astype(np.float32)
-    compressor, rotation = Compressor(len(update), 4, 1), Rotation(len(update), 1)
+    compressor = Compressor(len(update), 4, 1)
+    rotation = Rotation(len(update), 1)
     sent = compressor.compress(update)
     steps = rotation.forward(compressor.expand(sent)) / sent["step"]
     errors = steps - rotation.forward(update) / sent["step"]
@@ -329,7 +335,7 @@ def test_compression_leaves_uniform_noise_and_no_lattice(random):
 
 
 def crowded(values):
-    """The share of the values that have another within a millionth of the range."""
+    """Return the share of the values that have another within a millionth of the range."""
     gaps = np.diff(np.sort(values.astype(float)))
     return (gaps < 1e-6 * np.ptp(values.astype(float))).mean()
 
@@ -343,7 +349,11 @@ def test_a_compressed_enclaves_release_is_no_lattice(random):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
 def test_updates_of_a_few_steps_of_the_models_dtype_make_no_lattice(mode, dtype, random, monkeypatch):
     released = []
-    monkeypatch.setattr(f"simeon.privacy.{mode}.concluded", lambda _, update, *rest: released.append(update))
+    module = f"{mode}.protocol" if mode in WEIGHING else "summation"
+    monkeypatch.setattr(
+        f"simeon.privacy.{module}.result_of_update",
+        lambda _model, _layout, update, *_rest: released.append(update),
+    )
     step = float(ml_dtypes.finfo(dtype).eps)
     updates = (random.choice([-3, -2, -1, 1, 2, 3], (3, 4000)) * step).astype(np.float32)
     stage = Stage(
@@ -362,7 +372,7 @@ def test_one_large_change_does_not_leave_a_tensors_coarse_ones_on_their_lattice(
     step = float(np.spacing(model["w"][0]))
     update = (random.choice([-2, -1, 0, 1, 2], 4000) * step).astype(np.float32)
     update[0] = 400
-    moves = (blurred(update, model) - update) / step
+    moves = (blur(update, model) - update) / step
     assert not moves[update == 0].any()
     assert stats.kstest(moves[update != 0] + 0.5, "uniform").pvalue > 1e-9
 
@@ -409,16 +419,16 @@ def test_the_key_holder_decrypts_no_more_than_one_upload_holds():
 
     def side_by_side(message):
         if message.kind == "decrypt":
-            uploads = list(stage.answered("train").values())
+            uploads = list(stage.replies("train").values())
             message.fields["count"] = 7
             for name in ("ciphertexts", "lengths"):
                 message.tensors[name] = np.concatenate([upload[name] for upload in uploads])
         return message
 
-    stage.down = side_by_side
+    stage.on_request = side_by_side
     with pytest.raises(simeon.QuorumError, match="forged"):
         stage.run()
-    assert not stage.answered("decrypt")
+    assert not stage.replies("decrypt")
 
 
 def test_three_sites_leave_their_attacker_out():
@@ -429,7 +439,7 @@ def test_three_sites_leave_their_attacker_out():
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "expected"),
     [
         ({"rule": "mean", "last": 9}, "1 of the updates were longer than 4"),
         ({"rule": "mean", "last": 9, "clip": 10}, "1 of the updates were shortened, to as little as"),
@@ -444,10 +454,13 @@ def test_three_sites_leave_their_attacker_out():
         ({"rule": "mean"}, None),
     ],
 )
-def test_a_rehearsal_says_what_it_changed(options, said):
+def test_a_rehearsal_says_what_it_changed(options, expected):
     options = dict(options)
     note = rehearse([[1.0], [1.0], [1.0], [float(options.pop("last", 1))]], **options).note
-    assert said in note if said else note is None
+    if expected is None:
+        assert note is None
+    else:
+        assert expected in note
 
 
 @pytest.mark.parametrize(

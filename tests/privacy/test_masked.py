@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
-from stage import Stage, changed, flipped
+from stage import Stage, flip_bit, with_tensors
 from support import federation
 
 import simeon
@@ -21,10 +21,12 @@ UPDATES = federation(0, n=9)  # six are a quorum
 
 
 def masked(**privacy):
+    """Return a stage of nine sites, with a clip norm that suits the updates."""
     return Stage(UPDATES, "masked", clip=64.0, **privacy)
 
 
 def refusals(stage, kind):
+    """Return the reason of each site that refused that step."""
     return {
         m.recipient: a[0].fields["reason"] for m, a in stage.log if m.kind == kind and a[0].kind == "failed"
     }
@@ -59,7 +61,8 @@ def test_the_sum_is_exact_for_any_drop_outs_within_the_threshold(random):
     step = 2.0 ** -np.floor(np.log2((2**31 - 1) // 9 / 64))
     for _ in range(40):
         gone = {f"s{i}": random.choice(STEPS) for i in random.choice(9, random.integers(4), replace=False)}
-        (stage := masked()).silence(**gone)
+        stage = masked()
+        stage.silence(**gone)
         result = stage.run()
         counted = [u for name, u in stage.updates.items() if gone.get(name) not in STEPS[:3]]
         assert_allclose(
@@ -70,10 +73,11 @@ def test_the_sum_is_exact_for_any_drop_outs_within_the_threshold(random):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_past_the_threshold_the_round_is_abandoned_and_too_few_shares_are_out(step):
-    (stage := masked()).silence(**{f"s{i}": step for i in range(4)})
+    stage = masked()
+    stage.silence(**{f"s{i}": step for i in range(4)})
     with pytest.raises(simeon.QuorumError, match="needs 6"):
         stage.run()
-    assert len(stage.answered("unmask")) == (5 if step == "unmask" else 0)
+    assert len(stage.replies("unmask")) == (5 if step == "unmask" else 0)
 
 
 @pytest.mark.parametrize("mode", ["masked", "homomorphic"])
@@ -99,8 +103,9 @@ def test_clipping_is_never_silent_and_the_norm_adapts():
 
 
 def test_an_upload_looks_like_noise():
-    (stage := Stage(np.zeros((4, 20_000)), "masked")).run()
-    for upload in stage.answered("train").values():
+    stage = Stage(np.zeros((4, 20_000)), "masked")
+    stage.run()
+    for upload in stage.replies("train").values():
         assert stats.chisquare(np.bincount(upload["update"], minlength=256)).pvalue > 1e-9
 
 
@@ -111,24 +116,25 @@ def test_an_upload_looks_like_noise():
         *[(step, lambda m: replace(m, round=0), "replayed") for step in STEPS],
         *[(step, lambda m: replace(m, kind="other"), "out of order") for step in STEPS],
         *[
-            (s, lambda m: changed(m, signature=flipped(m.tensors["signature"])), "forged")
+            (s, lambda m: with_tensors(m, signature=flip_bit(m.tensors["signature"])), "forged")
             for s in ("keys", "train", "confirm")
         ],
-        ("train", lambda m: changed(m, update=m.tensors["update"][:-4]), "wrong type or size"),
+        ("train", lambda m: with_tensors(m, update=m.tensors["update"][:-4]), "wrong type or size"),
         (
             "shares",
-            lambda m: changed(m, boxes=flipped(m.tensors["boxes"])),
+            lambda m: with_tensors(m, boxes=flip_bit(m.tensors["boxes"])),
             "'s0' says that it dealt a bad share",
         ),
         (
             "unmask",
-            lambda m: changed(m, shares=flipped(m.tensors["shares"])),
+            lambda m: with_tensors(m, shares=flip_bit(m.tensors["shares"])),
             "not the one that it was dealt",
         ),
     ],
 )
 def test_a_bad_message_is_refused_and_its_sender_named(step, change, reason):
-    (stage := masked()).spoil("s4", step, change)
+    stage = masked()
+    stage.change_reply("s4", step, change)
     result = stage.run()
     assert list(result.rejected) == ["s4"]
     assert reason in result.rejected["s4"]
@@ -137,22 +143,25 @@ def test_a_bad_message_is_refused_and_its_sender_named(step, change, reason):
 
 
 def test_last_rounds_keys_are_refused():
-    (stage := masked()).run()
-    old = stage.answered("keys")["s2"]
-    stage.spoil("s2", "keys", lambda m: replace(m, tensors=old))
+    stage = masked()
+    stage.run()
+    old = stage.replies("keys")["s2"]
+    stage.change_reply("s2", "keys", lambda m: replace(m, tensors=old))
     assert "another round" in stage.run(2).rejected["s2"]
 
 
-def cheated(kind, change):
+def run_with_cheat(kind, change):
+    """Change that step's requests, assert that no share is revealed, and return the stage."""
     stage = masked()
-    stage.down = lambda message: change(message) if message.kind == kind else message
+    stage.change_requests(kind, change)
     with pytest.raises(simeon.QuorumError):
         stage.run()
-    assert not stage.answered("unmask")
+    assert not stage.replies("unmask")
     return stage
 
 
 def with_fields(**fields):
+    """Return a function that replaces those fields of a message."""
     return lambda message: replace(message, fields={**message.fields, **fields})
 
 
@@ -162,70 +171,73 @@ def with_fields(**fields):
         ("keys", with_fields(threshold=2), "threshold is not the 6"),
         ("keys", with_fields(cohort=["s0", "s1", "s2"]), "9 were agreed"),
         ("keys", with_fields(cohort=[f"s{i}" for i in range(1, 10)]), "roster"),
-        ("shares", lambda m: changed(m, advert=flipped(m.tensors["advert"], 32)), "forged"),
+        ("shares", lambda m: with_tensors(m, advert=flip_bit(m.tensors["advert"], 32)), "forged"),
         (
             "train",
-            lambda m: changed(m, **{"model/w": m.tensors["model/w"] + 1}),
+            lambda m: with_tensors(m, **{"model/w": m.tensors["model/w"] + 1}),
             "not the one that the round's terms name",
         ),
-        ("train", lambda m: changed(m, sites=np.arange(9) == int(m.recipient[1])), "too few sites"),
-        ("unmask", lambda m: changed(m, signers=m.tensors["signers"] * 0), "too few of the survivors"),
+        ("train", lambda m: with_tensors(m, sites=np.arange(9) == int(m.recipient[1])), "too few sites"),
+        ("unmask", lambda m: with_tensors(m, signers=m.tensors["signers"] * 0), "too few of the survivors"),
     ],
 )
 def test_sites_refuse_a_cheating_coordinator(kind, change, reason):
-    found = refusals(cheated(kind, change), kind)
-    assert len(found) == 9
-    assert all(reason in why for why in found.values())
+    reasons = refusals(run_with_cheat(kind, change), kind)
+    assert len(reasons) == 9
+    assert all(reason in why for why in reasons.values())
 
 
 def test_a_swapped_key_is_refused_though_it_is_signed():
     def swap(message):
-        advert = flipped(message.tensors["advert"])
+        advert = flip_bit(message.tensors["advert"])
         context = masked().protocol.session.context(1, terms, 64.0)
         signatures = message.tensors["signature"].copy()
-        signatures[0] = Identity("s0", b"the coordinator's").signed({"advert": advert[0]}, context, "keys")[
+        signatures[0] = Identity("s0", b"the coordinator's").sign({"advert": advert[0]}, context, "keys")[
             "signature"
         ]
-        return changed(message, advert=advert, signature=signatures)
+        return with_tensors(message, advert=advert, signature=signatures)
 
-    (probe := masked()).run()
-    terms = probe.asked("keys")["s0"].fields
-    assert all("'s0' is forged" in why for why in refusals(cheated("shares", swap), "shares").values())
+    probe = masked()
+    probe.run()
+    terms = probe.requests("keys")["s0"].fields
+    assert all("'s0' is forged" in why for why in refusals(run_with_cheat("shares", swap), "shares").values())
 
 
 def without(message, site):
+    """Return the request as it would be if that site had dropped out."""
     keep = np.arange(9) != site
-    return changed(
+    return with_tensors(
         message, **{k: keep if k == "sites" else a[keep] for k, a in message.tensors.items() if "/" not in k}
     )
 
 
 def test_different_lists_of_survivors_get_no_share():
     """The coordinator tells four sites that s8 is gone, and keeps every signature that it gets."""
-    stage = cheated("confirm", lambda m: without(m, 8) if m.recipient < "s4" else m)
-    signatures = [answer["signature"] for answer in stage.answered("confirm").values()]
+    stage = run_with_cheat("confirm", lambda m: without(m, 8) if m.recipient < "s4" else m)
+    signatures = [answer["signature"] for answer in stage.replies("confirm").values()]
     proof = {"signers": np.arange(6, dtype=np.int32), "signature": np.array(signatures[:6])}
-    for message in stage.asked("confirm").values():
+    for message in stage.requests("confirm").values():
         assert (
             "another round or view"
-            in stage.tell(replace(message, kind="unmask", tensors=proof))[0].fields["reason"]
+            in stage.deliver(replace(message, kind="unmask", tensors=proof))[0].fields["reason"]
         )
 
 
 def test_a_site_that_was_stripped_of_its_neighbours_keeps_its_own_mask():
     stage = masked()
-    stage.down = lambda m: without(m, 8) if (m.kind, m.recipient) == ("train", "s0") else m
+    stage.on_request = lambda m: without(m, 8) if (m.kind, m.recipient) == ("train", "s0") else m
     result = stage.run()
     assert "another round or view" in result.rejected["s0"]
     assert_allclose(result.value["w"], UPDATES[1:].mean(0), atol=1e-6)
 
 
 def test_no_site_gives_both_secrets_or_does_a_round_again():
-    (stage := masked()).run()
-    confirm, unmask, keys = (stage.asked(kind)["s0"] for kind in ("confirm", "unmask", "keys"))
+    stage = masked()
+    stage.run()
+    confirm, unmask, keys = (stage.requests(kind)["s0"] for kind in ("confirm", "unmask", "keys"))
     for again in (without(confirm, 8), unmask):
-        assert "out of order, or repeated" in stage.tell(again)[0].fields["reason"]
-    assert stage.tell(keys)[0].kind == "declined"
+        assert "out of order, or repeated" in stage.deliver(again)[0].fields["reason"]
+    assert stage.deliver(keys)[0].kind == "declined"
     assert not [key for key in stage.stores["s0"] if key.startswith("round/") and key != "round/due"]
 
 
@@ -235,7 +247,7 @@ def test_a_large_cohort_masks_with_neighbours_only(random):
     result = rehearse(updates, mode="masked", silent=gone)
     assert_allclose(result.value, np.delete(updates, [i for i in gone if i % 5 < 3], 0).mean(0), atol=1e-5)
     graph = Graph.of(Privacy(mode="masked"), 500, b"round")
-    assert len(graph.circle(0, range(500))) < 200
-    assert graph.holds(set(random.choice(500, 400, replace=False)))
-    assert not graph.holds(set(range(500)) - set(graph.ring[: graph.reach - graph.needed + 1]))
+    assert len(graph.neighbourhood(0, range(500))) < 200
+    assert graph.is_safe(set(random.choice(500, 400, replace=False)))
+    assert not graph.is_safe(set(range(500)) - set(graph.ring[: graph.reach - graph.needed + 1]))
     assert_array_equal(sorted(graph.ring), range(500))

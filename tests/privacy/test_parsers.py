@@ -1,3 +1,5 @@
+"""Every parser of what other parties send, on seeded damage."""
+
 import pytest
 from fuzz import TARGETS, attempt
 

@@ -10,7 +10,7 @@ import simeon
 from simeon.aggregation.rules.averages import Mean
 from simeon.privacy import Ledger, Noise, Privacy, PrivateSGD
 from simeon.privacy.committee import bounds
-from simeon.privacy.compression import signed
+from simeon.privacy.compression import sign_extend
 from simeon.privacy.dp import randomness, sgd, updates
 from simeon.privacy.dp.clipping import Clipper
 from simeon.privacy.protocol import Contribution, Session
@@ -293,5 +293,5 @@ def test_an_update_keeps_to_its_bound_whatever_it_holds(clip, random, monkeypatc
         assert np.linalg.norm(updates.bounded(update, noise, 1).astype(float)) <= clip * (1 + 1e-6)
         assert np.linalg.norm(bounds.encode(update, clip).astype(float)) <= bounds.NORM
         for summation in sums:
-            numbers = signed(summation.encode(Contribution(update), "a")[:-TAIL], summation.bits)
+            numbers = sign_extend(summation.encode(Contribution(update), "a")[:-TAIL], summation.bits)
             assert np.linalg.norm(numbers.astype(float)) <= 1.000001 * clip * summation.scale + 500**0.5

@@ -14,10 +14,9 @@ from simeon.deployment.app import App
 from simeon.deployment.marks import Marks
 from simeon.federation.record import Record
 from simeon.privacy import Budget, Ledger
-from simeon.privacy.committee.verdict import Verdict
+from simeon.privacy.committee.state import CommitteeState
 from simeon.tasks.classifiers.sources.examples import Examples
 from simeon.transport.durable import DurableParty
-from simeon.transport.messages import respond
 
 
 def versions(sample):
@@ -64,13 +63,11 @@ def test_a_ledger_remembers_what_was_spent(stored):
 def test_a_holder_remembers_its_rounds_and_its_verdicts(stored, tmp_path):
     stage, folder = Stage(federation(0, n=5, d=60), "committee", "simeon"), tmp_path / "holder"
     shutil.copytree(stored / "site/holder", folder)
-    holder, tell = DurableParty(stage.parties["holder-1"], folder), stage.tell
-    stage.tell = lambda message: (
-        respond(holder, message) if message.recipient == "holder-1" else tell(message)
-    )
+    holder = DurableParty(stage.parties["holder-1"], folder)
+    stage.parties["holder-1"] = lambda _, message: holder(message)
     assert "round 3 already" in stage.run(2).rejected["holder-1"]
     stage.run(4)
-    assert Verdict.load(stage.stores["holder-2"]["state"].tobytes()).head["serial"] == 4
+    assert CommitteeState.load(stage.stores["holder-2"]["state"].tobytes()).serial == 4
 
 
 @versions("app")

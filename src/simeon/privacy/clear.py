@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from simeon.aggregation.aggregator import Aggregator, Result
@@ -10,8 +11,7 @@ from simeon.arrays.screening import Unusable
 from simeon.errors import RefusalError
 from simeon.privacy.compression import Compressor
 from simeon.privacy.protocol import TRAIN, AggregationProtocol, Train, apply_update, result_of_update
-from simeon.privacy.settings import WHOLE
-from simeon.transport.channel import Channel
+from simeon.transport.channel import BANNED, Channel
 from simeon.transport.messages import Message, Party, Store
 from simeon.transport.payloads import expect
 from simeon.types import NamedArrays
@@ -21,52 +21,74 @@ if TYPE_CHECKING:
 
 
 class Clear(AggregationProtocol):
-    def _compressor(self, model: NamedArrays, round: int) -> Compressor | None:
-        bits = self.session.privacy.bits
-        return None if bits == WHOLE else Compressor(Layout.of(model).dimension, bits, round)
+    """A round of one step, with no keys and no helpers."""
 
     def site(self, identity: "Identity | None", train: Train) -> Party:
-        exposed = self.session.privacy.exposed
+        """Return a site that replies with its trained model or, under compression, its packed update."""
+        privacy = self.session.privacy
 
         def step(store: Store, message: Message) -> list[Message]:
             if message.kind != TRAIN:
                 raise RefusalError("the pinned app has no such step")
-            if (done := train(store, message)) is None:
+            contribution = train(store, message)
+            if contribution is None:
                 return []
-            fields = {"examples": done.examples} if exposed else {}
-            if compressor := self._compressor(message.tensors, message.round):
-                return [message.reply(TRAIN, fields, compressor.compress(done.update))]
-            return [
-                message.reply(
-                    TRAIN,
-                    fields,
-                    apply_update(message.tensors, done.update, done.counters if exposed else ()),
-                )
-            ]
+            tensors: NamedArrays
+            if not privacy.compressed:
+                counters = contribution.counters if privacy.exposed else ()
+                tensors = apply_update(message.tensors, contribution.update, counters)
+            else:
+                compressor = Compressor(Layout.of(message.tensors).dimension, privacy.bits, message.round)
+                tensors = compressor.compress(contribution.update)
+            fields = {"examples": contribution.examples} if privacy.exposed else {}
+            return [message.reply(TRAIN, fields, tensors)]
 
         return step
 
     def collect(
-        self, post: Channel, cohort: Sequence[str], model: NamedArrays, aggregator: Aggregator, store: Store
+        self,
+        channel: Channel,
+        cohort: Sequence[str],
+        model: NamedArrays,
+        aggregator: Aggregator,
+        store: Store,
     ) -> Result:
-        privacy, compressor = self.session.privacy, self._compressor(model, post.round)
-
-        def read(reply: Message) -> tuple[NamedArrays, Any]:
-            sent = reply.tensors
-            if compressor:  # the rule then runs on just the vectors that are summed
-                sent = apply_update(model, compressor.expand(expect(sent, compressor.shapes)))
-            return sent, reply.fields.get("examples", 0)
-
+        """Give the sites' models to `aggregator` or, under central noise, release their noised mean."""
+        privacy = self.session.privacy
         # Fresh noise on a repeated round is a second release, so sites must not take it for the first.
-        fields = {"attempt": secrets.token_hex(8)} if privacy.level == "central" else {}
-        replies = post.ask(TRAIN, dict.fromkeys(cohort, (fields, model)), read)
-        models = {
-            name: replies[name][0] if name in replies else Unusable(post.rejected[name]) for name in cohort
-        }
-        if privacy.level == "central":
+        fields = {"attempt": secrets.token_hex(8)} if privacy.has_central_noise else {}
+        replies = self._ask_for_models(channel, cohort, fields, model)
+        models: dict[str, Any] = {}
+        for name in cohort:
+            models[name] = replies[name].tensors if name in replies else Unusable(channel.rejected[name])
+
+        if privacy.has_central_noise:
             from simeon.privacy.dp.updates import central
 
-            post.require(max(2, self.session.rule.quorum), replies, "replies")
-            return result_of_update(model, central(self.session, models, model, store), {}, store)
-        examples = {name: count for name, (_, count) in replies.items()} if privacy.exposed else None
+            channel.require(max(2, self.session.rule.quorum), replies, "replies")
+            update = central(self.session, models, model, store)
+            # Why any other site was left out could depend on its data, which the noise does not cover.
+            banned = {name: BANNED for name in cohort if name in channel.banned}
+            return result_of_update(model, Layout.of(model), update, banned, store)
+        examples = None
+        if privacy.exposed:
+            examples = {name: reply.fields.get("examples", 0) for name, reply in replies.items()}
         return aggregator.aggregate(models, base=model, examples=examples)
+
+    def _ask_for_models(
+        self, channel: Channel, cohort: Sequence[str], fields: dict[str, str], model: NamedArrays
+    ) -> dict[str, Message]:
+        """Ask the sites to train, and return their replies, each with a whole model as its tensors."""
+        privacy = self.session.privacy
+        requests = dict.fromkeys(cohort, (fields, model))
+        if not privacy.compressed:
+            return channel.ask(TRAIN, requests, lambda reply: reply)
+        layout = Layout.of(model)
+        compressor = Compressor(layout.dimension, privacy.bits, channel.round)
+
+        def expand(reply: Message) -> Message:
+            # The rule then runs on just the vectors that are summed.
+            update = compressor.expand(expect(reply.tensors, compressor.shapes))
+            return replace(reply, tensors=apply_update(model, update, layout=layout))
+
+        return channel.ask(TRAIN, requests, expand)

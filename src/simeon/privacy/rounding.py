@@ -6,7 +6,6 @@ Draws that the coordinator knew would let it pick one site's values out of a sum
 import logging
 import math
 import secrets
-from collections.abc import Mapping
 
 import ml_dtypes
 import numpy as np
@@ -14,22 +13,23 @@ import numpy as np
 from simeon.arrays.layout import Layout
 from simeon.extras import require
 from simeon.limits import MAX_MAGNITUDE
-from simeon.types import Array
+from simeon.types import Array, NamedArrays
 
 SEED_BYTES = 32
 _BLOCK = 2**15  # values
-_FINE = 8  # grid steps in a typical value, from which the nearest step is within a sixteenth of the update
+# Grid steps in a typical value, from which the nearest step is within a sixteenth of the update.
+_FINE_GRID_STEPS = 8
 _LONGEST = MAX_MAGNITUDE / 16  # so that no value passes the limit, even with the noise of compression
 _log = logging.getLogger(__name__)
 
 
 def length_of(update: Array) -> float:
-    """The L2 norm, summed in float64."""
+    """Return a vector's L2 norm, summed in float64."""
     return math.sqrt(np.einsum("i,i", update, update, dtype=np.float64))
 
 
 def usable(update: Array) -> Array:
-    """The update, or zeros if it is not finite or is too long to aggregate.
+    """Return the update, or zeros if it is not finite or is too long to aggregate.
 
     The coordinator's model can decide at which sites that happens, so a refusal would tell of their data.
     """
@@ -39,66 +39,68 @@ def usable(update: Array) -> Array:
     return np.zeros_like(update)
 
 
-def draws(count: int, seed: bytes | None = None) -> Array:
-    """Uniform float32 values in [0, 1), from AES under that seed or else a fresh secret one."""
+def uniform_draws(count: int, seed: bytes | None = None) -> Array:
+    """Return uniform float32 values in [0, 1), from AES under that seed or else a fresh secret one."""
     stream = require("simeon.privacy.identity", "privacy").Stream(seed or secrets.token_bytes(SEED_BYTES))
     words = stream.fill(np.empty(count, "<u4"))
-    words >>= 8
-    uniform: Array = words.view("<i4").astype(np.float32)
-    uniform *= 2.0**-24
-    return uniform
+    words >>= 8  # which leaves the 24 bits that float32 holds
+    draws: Array = words.view("<i4").astype(np.float32)
+    draws *= 2.0**-24
+    return draws
 
 
-def rounded(values: Array, chances: Array | None = None) -> Array:
-    """Up or down at random, so that the expected result is the value itself."""
+def round_randomly(values: Array, seed: bytes | None = None) -> Array:
+    """Round each value up or down at random, so that the expected result is the value itself."""
     floor = np.floor(values)
-    result: Array = floor + ((draws(len(values)) if chances is None else chances) < values - floor)
+    round_up = uniform_draws(len(values), seed) < values - floor
+    result: Array = floor + round_up
     return result
 
 
-def on_grid(values: Array, norm: float) -> Array:
-    """Whole numbers for values of that L2 norm. It may overwrite them.
+def round_to_grid(values: Array, norm: float) -> Array:
+    """Round values of that L2 norm to whole numbers: at random, unless they are large. It may overwrite them.
 
     The coordinator can coarsen the grid until all but the longest update lie within half a step of zero.
     Rounding to the nearest would then leave that one alone in the sum.
     """
-    if norm < _FINE * math.sqrt(len(values)):
-        return rounded(values)
+    if norm < _FINE_GRID_STEPS * math.sqrt(len(values)):
+        return round_randomly(values)
     nearest: Array = np.rint(values, out=values)
     return nearest
 
 
 @np.errstate(all="ignore")  # an update that is not finite stays so
-def blurred(update: Array, model: Mapping[str, Array]) -> Array:
-    """The update, with each changed value moved at random within the rounding of the model's own dtype.
+def blur(update: Array, model: NamedArrays) -> Array:
+    """Return the update with each changed value moved at random within the rounding of the model's dtype.
 
     In half precision, or with tiny steps, an update takes only a few multiples of that rounding. A sum
     of such updates under unequal weights is a lattice, from which each can be read back.
     """
     layout = Layout.of(model)
     result = np.empty_like(update)
-    parts = zip(layout.names, layout.split(update), layout.split(result), strict=False)
+    tensors = zip(layout.names, layout.split(update), layout.split(result), strict=False)
     # Every value, since the model can be made so that a tensor has both large changes and coarse ones.
-    for name, change, out in parts:
+    for name, change, out in tensors:
         base = model[str(name)]
-        _blur(change.reshape(-1), base.reshape(-1), out.reshape(-1))
+        _blur_tensor(change.reshape(-1), base.reshape(-1), out.reshape(-1))
     return result
 
 
-def _blur(change: Array, base: Array, out: Array) -> None:
+def _blur_tensor(change: Array, base: Array, out: Array) -> None:
     """Write one tensor's blurred change to `out`, a block at a time so that the work stays in the cache."""
     limits = ml_dtypes.finfo(base.dtype)  # type: ignore[no-untyped-call]
-    bits = f"u{change.itemsize}"
-    exponent = np.array(np.inf, change.dtype).view(bits)
-    chances = draws(len(change))
+    unsigned = f"u{change.itemsize}"
+    exponent_bits = np.array(np.inf, change.dtype).view(unsigned)
+    draws = uniform_draws(len(change))
     for start in range(0, len(change), _BLOCK):
         block = slice(start, start + _BLOCK)
         before = base[block].astype(change.dtype, copy=False)
         after = before + change[block]
         # Keeping only the exponent's bits leaves the power of two at or below a value's size.
-        steps = np.maximum(before.view(bits) & exponent, after.view(bits) & exponent).view(change.dtype)
+        exponents = np.maximum(before.view(unsigned) & exponent_bits, after.view(unsigned) & exponent_bits)
+        steps = exponents.view(change.dtype)
         steps *= float(limits.eps)
         np.maximum(steps, float(limits.smallest_subnormal), out=steps)
         steps *= change[block] != 0
-        steps *= chances[block] - 0.5
+        steps *= draws[block] - 0.5
         np.add(change[block], steps, out=out[block])

@@ -20,7 +20,7 @@ PRIME = 2**255 - 19
 
 
 def evaluate(coefficients: Sequence[int], point: int, prime: int = PRIME) -> int:
-    """The polynomial's value. Its constant term comes first."""
+    """Return a polynomial's value at a point. The first coefficient is the constant term."""
     value = 0
     for coefficient in reversed(coefficients):
         value = (value * point + coefficient) % prime
@@ -28,11 +28,12 @@ def evaluate(coefficients: Sequence[int], point: int, prime: int = PRIME) -> int
 
 
 def split(secret: int, threshold: int, points: Iterable[int], prime: int = PRIME) -> dict[int, int]:
-    """The share at each point."""
+    """Return the secret's share at each point. Raises a SettingError if the sharing would be unsound."""
     points = list(points)
     if not 0 <= secret < prime:
         raise SettingError("the secret must be an element of the field")
-    if len({point % prime for point in points} - {0}) < len(points):
+    distinct_points = {point % prime for point in points} - {0}
+    if len(distinct_points) < len(points):
         raise SettingError("the points must differ, and none may be zero, where the secret is")
     if not 0 < threshold <= len(points):
         raise SettingError(f"the threshold must be from 1 to the number of shares, {len(points)}")
@@ -42,16 +43,17 @@ def split(secret: int, threshold: int, points: Iterable[int], prime: int = PRIME
 
 @lru_cache(maxsize=256)
 def lagrange(points: tuple[int, ...], at: int = 0, prime: int = PRIME) -> tuple[int, ...]:
-    """The weights that turn a polynomial's values at `points` into its value `at`."""
-    return tuple(
-        prod(at - y for y in points if y != x) * pow(prod(x - y for y in points if y != x), -1, prime) % prime
-        for x in points
-    )
+    """Return the weights that turn a polynomial's values at `points` into its value `at`."""
+    weights = []
+    for point in points:
+        others = [other for other in points if other != point]
+        numerator = prod(at - other for other in others)
+        denominator = prod(point - other for other in others)
+        weights.append(numerator * pow(denominator, -1, prime) % prime)
+    return tuple(weights)
 
 
 def combine(shares: Mapping[int, int], prime: int = PRIME) -> int:
-    """The secret, from at least as many shares as its threshold. With fewer, the result means nothing."""
-    return (
-        sum(w * share for w, share in zip(lagrange(tuple(shares), 0, prime), shares.values(), strict=True))
-        % prime
-    )
+    """Return the secret, from at least as many shares as its threshold. From fewer, it means nothing."""
+    weights = lagrange(tuple(shares), 0, prime)
+    return sum(weight * share for weight, share in zip(weights, shares.values(), strict=True)) % prime

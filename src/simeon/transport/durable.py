@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,48 +14,63 @@ from simeon.transport.payloads import digest
 from simeon.types import Array
 
 STATE = Format("party state", 2, migrations={1: from_unchecked()})
-_LARGE = 1 << 20  # bytes, from which an array has a file of its own: written once, and mapped when read
+_LARGE_BYTES = 1 << 20  # from which an array has a file of its own: written once, and mapped when read
 
 
-def _differ(store: dict[str, Array], before: dict[str, Array]) -> bool:
+def _has_changed(store: dict[str, Array], before: dict[str, Array]) -> bool:
+    """Return whether a step added, removed or replaced any array."""
     return store.keys() != before.keys() or any(store[key] is not before[key] for key in store)
 
 
 class DurableParty:
-    """A step that changes the store is saved with its answers, all or nothing, before they leave.
+    """Runs a party on a store that is kept in `folder`.
 
-    Asked the same again, as after the coordinator's restart, it sends the same answers and changes nothing.
+    A step that changes the store is saved with its replies, all or nothing, before they leave. Asked the
+    same again, as after the coordinator's restart, the party sends the same replies and changes nothing.
     """
 
     def __init__(self, party: Party, folder: Path) -> None:
-        self._party, self._folder, self._index = party, folder, folder / "index.safetensors"
+        self._party = party
+        self._folder = folder
+        self._index = folder / "index.safetensors"
 
     def __call__(self, message: Message) -> Sequence[Message]:
-        header, arrays = STATE.load(self._index) if self._index.exists() else ({"files": {}}, {})
-        arrays |= {key: self._mapped(key, file) for key, file in header["files"].items()}
-        asked = digest(message.head, message.tensors).hex()
-        if header.get("asked") == asked:
+        """Take one step, and return the replies. Raises a FileError if the stored state is damaged."""
+        header, arrays = self._load()
+        request_digest = digest(message.head, message.tensors).hex()
+        if header.get("asked") == request_digest:
             heads: list[Head] = header["answers"]
-            return [Message(*head, unnest(str(i), arrays)) for i, head in enumerate(heads)]
+            return [Message(*head, unnest(str(index), arrays)) for index, head in enumerate(heads)]
+
         before = unnest("store", arrays)
         store = dict(before)
-        written = {id(arrays[key]): file for key, file in header["files"].items()}
+        file_by_array_id = {id(arrays[key]): file for key, file in header["files"].items()}
         try:
-            answers = list(self._party(store, message))
+            replies = list(self._party(store, message))
         except Exception:
             # A refusal uses the step up too, or the coordinator could ask until it had the answer.
-            if _differ(store, before):
-                self._save({"asked": None, "answers": []}, nest("store", store), written)
+            if _has_changed(store, before):
+                self._save({"asked": None, "answers": []}, nest("store", store), file_by_array_id)
             raise
-        if _differ(store, before):
-            changed = nest("store", store)
-            for i, answer in enumerate(answers):
-                changed |= nest(str(i), answer.tensors)
-            self._save({"asked": asked, "answers": [answer.head for answer in answers]}, changed, written)
-        return answers
+        if _has_changed(store, before):
+            new_header = {"asked": request_digest, "answers": [reply.head for reply in replies]}
+            new_arrays = nest("store", store)
+            for index, reply in enumerate(replies):
+                new_arrays |= nest(str(index), reply.tensors)
+            self._save(new_header, new_arrays, file_by_array_id)
+        return replies
 
-    def _mapped(self, key: str, file: str) -> Array:
-        """A large array. Its file's name ends in its checksum, unless it is of version 1."""
+    def _load(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Return the stored header and all arrays, large and small."""
+        if not self._index.exists():
+            return {"files": {}}, {}
+        header, arrays = STATE.load(self._index)
+        for key, file in header["files"].items():
+            arrays[key] = self._map_file(key, file)
+        return header, arrays
+
+    def _map_file(self, key: str, file: str) -> Array:
+        """Map a large array into memory. Its file's name ends in its checksum, unless it is of version 1."""
         try:
             array = np.asarray(np.load(self._folder / file, "r"))
         except (OSError, ValueError, EOFError) as error:
@@ -65,18 +81,28 @@ class DurableParty:
             raise FileError(f"the state in {self._folder} is damaged: {file} does not match its checksum")
         return array
 
-    def _save(self, header: dict[str, object], arrays: dict[str, Array], written: dict[int, str]) -> None:
+    def _write_file(self, array: Array) -> str:
+        """Write a large array to a new file, and return the file's name."""
+        name = f"{secrets.token_hex(8)}-{checksum({}, {'': array})}.npy"
+        with replacing(self._folder / name) as scratch, scratch.open("wb") as file:
+            np.save(file, array)
+        return name
+
+    def _save(
+        self, header: dict[str, Any], arrays: dict[str, Array], file_by_array_id: dict[int, str]
+    ) -> None:
+        """Write the large arrays that have no file yet and then the index, and delete all other files."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         files = {}
+        small_arrays = {}
         for key, array in arrays.items():
-            if array.nbytes >= _LARGE and array.dtype.kind != "V":
-                if id(array) not in written:
-                    written[id(array)] = f"{secrets.token_hex(8)}-{checksum({}, {'': array})}.npy"
-                    with replacing(self._folder / written[id(array)]) as scratch, scratch.open("wb") as file:
-                        np.save(file, array)
-                files[key] = written[id(array)]
-        STATE.save(
-            self._index, header | {"files": files}, {k: a for k, a in arrays.items() if k not in files}
-        )
-        for path in set(self._folder.iterdir()) - {self._index, *map(self._folder.joinpath, files.values())}:
+            if array.nbytes < _LARGE_BYTES or array.dtype.kind == "V":
+                small_arrays[key] = array
+                continue
+            if id(array) not in file_by_array_id:
+                file_by_array_id[id(array)] = self._write_file(array)
+            files[key] = file_by_array_id[id(array)]
+        STATE.save(self._index, header | {"files": files}, small_arrays)
+        in_use = {self._index, *(self._folder / file for file in files.values())}
+        for path in set(self._folder.iterdir()) - in_use:
             path.unlink()

@@ -8,10 +8,10 @@ from flwr.app import Message as FlowerMessage
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
-from simeon.errors import ModelError
+from simeon.errors import InvalidMessage, ModelError
 from simeon.integrations.flower.grid import GRACE_SECONDS, describe_error, make_fault_tolerant
 from simeon.integrations.flower.wire import MESSAGE_TYPE, fingerprint_of, pack, unpack
-from simeon.transport.messages import Message, failed, respond
+from simeon.transport.messages import Message, failure_reply, respond
 
 
 class GridTransport:
@@ -42,10 +42,10 @@ class GridTransport:
         for party, sent in by_party.items():
             try:
                 if party not in node_ids:
-                    raise ModelError("it was offline")
+                    raise InvalidMessage("it was offline")
                 answers += _read_reply(party, replies.get(node_ids[party]))
-            except ModelError as error:
-                answers.append(failed(sent[0], str(error)))
+            except (InvalidMessage, ModelError) as error:
+                answers.append(failure_reply(sent[0], str(error)))
         return answers
 
     def _send_and_receive(
@@ -68,11 +68,14 @@ class GridTransport:
 
 
 def _read_reply(party: str, reply: FlowerMessage | None) -> list[Message]:
-    """Return the messages in a party's reply, under its true name. Raises `ModelError` if it is unusable."""
+    """Return the messages in a party's reply, under its true name.
+
+    Raises `InvalidMessage` if there is no proper reply, and `ModelError` if its tensors cannot be read.
+    """
     if reply is None:
-        raise ModelError("it missed the deadline")
+        raise InvalidMessage("it missed the deadline")
     if reply.has_error():
-        raise ModelError(describe_error(reply))
+        raise InvalidMessage(describe_error(reply))
     return [replace(message, sender=party) for message in unpack(reply.content)]
 
 

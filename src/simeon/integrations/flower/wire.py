@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import TypeAdapter, ValidationError
 
-from simeon.errors import ModelError
+from simeon.errors import InvalidMessage
 from simeon.integrations.flower.records import read_arrays, write_arrays
 from simeon.limits import MAX_HEADER_BYTES
 from simeon.transport.messages import Head, Message
@@ -36,14 +36,14 @@ def pack(messages: Sequence[Message], fingerprint: str, cache: dict[int, Array] 
 
 
 def unpack(content: RecordDict) -> list[Message]:
-    """Return the messages that `pack` was given. Raises `ModelError` if the content is malformed."""
+    """Return the messages that `pack` was given. Raises `InvalidMessage` if the content is malformed."""
     text = _header(content).get("messages")
     if not isinstance(text, str) or len(text) > MAX_HEADER_BYTES:
-        raise ModelError(f"its message has no header, or one of over {MAX_HEADER_BYTES:,} bytes")
+        raise InvalidMessage(f"its message has no header, or one of over {MAX_HEADER_BYTES:,} bytes")
     try:
         heads = _HEADS.validate_json(text, strict=True)
     except ValidationError:
-        raise ModelError("its message has a malformed header") from None
+        raise InvalidMessage("its message has a malformed header") from None
     messages = []
     for index, head in enumerate(heads):
         record = content.get(str(index))

@@ -1,54 +1,65 @@
 """A holder's eight steps. It takes weights from no one, and releases one sum a round."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from simeon.aggregation.rules.base import Weighted
-from simeon.arrays.kernels.threads import quiet_blas
-from simeon.errors import ModelError, RefusalError
+from simeon.errors import InvalidMessage, RefusalError
 from simeon.limits import MAX_VALUES
 from simeon.privacy.committee import bounds, field
-from simeon.privacy.committee.council import Council, unanimous, words
-from simeon.privacy.committee.field import Directions
-from simeon.privacy.committee.verdict import UNIT, Verdict
-from simeon.privacy.identity import Identity, Stream, derive
-from simeon.privacy.protocol import Session, asked_count, forget, keep_view
+from simeon.privacy.committee.computation import inner_products, weighted_sum
+from simeon.privacy.committee.sharing import HeldVector, Sharing
+from simeon.privacy.committee.state import UNIT, CommitteeState
+from simeon.privacy.committee.transcript import Broadcasts, Transcript, accepted_by_all
+from simeon.privacy.identity import KEY_BYTES, Identity
+from simeon.privacy.protocol import Session, forget_round
+from simeon.privacy.steps import in_order, read_count, save_view
 from simeon.storage import nest, unnest
-from simeon.transport.messages import Message, Store
-from simeon.transport.payloads import bytes_to_array, in_order, json_to_array, stored_json, unbundle
+from simeon.transport.messages import Message, Party, Store
+from simeon.transport.payloads import bytes_to_array, json_to_array, stored_json, unbundle
 from simeon.types import Array, NamedArrays
 
-STEPS = "begin", "uploads", "proofs", "multiply", "bounds", "weigh", "sign", "release"
-_SUM_WIDTH = 8192  # columns at a time
+STEPS = ("begin", "uploads", "proofs", "multiply", "bounds", "weigh", "sign", "release")
+"""Each is the name of a method of `Holder`."""
+_DISPUTED = "its shares or seeds were not the same, and sound, at every holder"
+_FAULTS_SHOWN = 3
 
 
-def holder_party(session: Session, identity: Identity) -> Callable[[Store, Message], list[Message]]:
-    def step(store: Store, message: Message) -> NamedArrays:
-        answer: NamedArrays = getattr(_Step(session, identity, store), message.kind)(message)
-        return answer
+def holder_party(session: Session, identity: Identity) -> Party:
+    """Return the party that plays a holder.
 
-    party = in_order(dict.fromkeys(STEPS, step))
+    A coordinator that lost a released sum, and begins that round again, gets the same bytes and no other.
+    """
 
-    def resuming(store: Store, message: Message) -> list[Message]:
-        """A coordinator that lost a released sum gets the same bytes again, and no other."""
-        if message.kind == STEPS[0] and stored_json(store, "released") == session.terms(message)[1].hex():
-            return [message.reply(message.kind, {}, unnest("release", store))]
-        return party(store, message)
+    def take_step(store: Store, message: Message) -> NamedArrays:
+        step = getattr(Holder(session, identity, store), message.kind)
+        reply: NamedArrays = step(message)
+        return reply
 
-    return resuming
+    ordered_steps = in_order(dict.fromkeys(STEPS, take_step))
+
+    def party(store: Store, message: Message) -> Iterable[Message]:
+        if message.kind == "begin":
+            _, context = session.terms(message)
+            if stored_json(store, "released") == context.hex():
+                return [message.reply(message.kind, {}, unnest("release", store))]
+        return ordered_steps(store, message)
+
+    return party
 
 
-class _Notes(BaseModel):
-    """What a holder has settled so far in a round."""
+class _RoundState(BaseModel):
+    """What a holder has settled so far in a round. It is stored as JSON, under these names."""
 
     model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
     cohort: list[str] = []
     sites: list[str] = []
     """Those that are still in the round."""
     faults: dict[str, str] = {}
+    """Why each of the others was left out."""
     context: bytes = b""
     transcript: bytes = b""
     directions: bytes = b""
@@ -57,218 +68,230 @@ class _Notes(BaseModel):
     zeros: int = 0
     """How many shares of zero each holder dealt."""
     scale: float = 0
+    """The factor from updates to integers."""
     checked: bool = True
+    """Whether every opening so far had a share to spare."""
+    # These three are only for the holder's own record.
     weights: list[float] = []
     reasons: dict[str, str] = {}
     note: str | None = None
-    """These three are for the holder's own record."""
 
 
-class _Step:
+class Holder:
+    """A holder, restored from its store to take one step.
+
+    Each step first receives all holders' broadcasts of the step before, and returns this holder's next.
+    """
+
     def __init__(self, session: Session, identity: Identity, store: Store) -> None:
-        self._session, self._identity, self._store = session, identity, store
-        self._now = (
-            _Notes.model_validate_json(store["round/now"].tobytes()) if "round/now" in store else _Notes()
-        )
-        self._council = Council(session, len(self._now.cohort), self._now.transcript)
-        self._sharing = self._council.sharing
-
-    @property
-    def _state(self) -> Verdict:
-        return (
-            Verdict.load(self._store["state"].tobytes())
-            if "state" in self._store
-            else Verdict.first(self._session)
-        )
-
-    def _say(
-        self, step: str, public: NamedArrays | None = None, sealed: bytes | Mapping[str, bytes] = b""
-    ) -> NamedArrays:
-        self._now.transcript = self._council.transcript
-        self._store["round/now"] = bytes_to_array(self._now.model_dump_json().encode())
-        each = dict.fromkeys(self._sharing.names, sealed) if isinstance(sealed, bytes) else sealed
-        return self._council.say(self._identity, step, public or {}, each)
-
-    def _hear(self, step: str, message: Message) -> tuple[dict[str, NamedArrays], dict[str, bytes]]:
-        return self._council.hear(self._identity, step, message.tensors)
-
-    def _leave_out(self, reasons: Mapping[str, str]) -> list[str]:
-        """The sites that are left."""
-        now, session = self._now, self._session
-        now.faults = {site: why for site, why in reasons.items() if site in now.sites} | now.faults
-        sites = [site for site in now.sites if site not in reasons]
-        if len(sites) < (least := max(session.privacy.quorum(len(now.cohort)), session.rule.quorum)):
-            faults = "".join(f"; {site!r:.40}: {why}" for site, why in list(now.faults.items())[:3])
-            raise RefusalError(f"a sum needs {least} sites, and {len(sites)} are left{faults}")
-        now.sites = sites
-        return sites
-
-    def _accept(self, message: Message, kind: str, length: int, detail: object) -> NamedArrays:
-        """Check and keep what each site dealt.
-
-        The coin is tossed only now, when that can no longer change.
-        """
-        now, store = self._now, self._store
-        dealt = unbundle(unnest("sites", message.tensors), now.cohort)
-        digests = np.zeros((len(now.cohort), 32), np.uint8)
-        for place, site in enumerate(now.cohort):
-            if site in now.sites:
-                try:
-                    if site not in dealt:
-                        raise ModelError(f"its {kind} did not reach the holders")
-                    context = now.context, kind, detail
-                    content, seeds = self._sharing.accept(dealt[site], length, site, self._identity, *context)
-                except ModelError as error:
-                    now.faults[site] = str(error)
-                    continue
-                digests[place] = bytes_to_array(content)
-                store[f"round/{kind}/{place}"] = dealt[site]["vector"]
-                store[f"round/{kind} seeds/{place}"] = seeds
-        return {"digests": digests, "coin": bytes_to_array(secrets.token_bytes(32))}
-
-    def _agree(self, step: str, message: Message) -> dict[str, bytes]:
-        said, sealed = self._hear(step, message)
-        disputed = (
-            site for site, agreed in zip(self._now.cohort, unanimous(said), strict=True) if not agreed
-        )
-        self._leave_out(
-            dict.fromkeys(disputed, "its shares or seeds were not the same, and sound, at every holder")
-        )
-        return sealed
-
-    def _dealt(self, kind: str) -> tuple[list[Array], list[Array]]:
-        places = list(map(self._now.cohort.index, self._now.sites))
-        vectors = [self._store[f"round/{kind}/{place}"] for place in places]
-        return vectors, [self._store[f"round/{kind} seeds/{place}"] for place in places]
-
-    def _open(self, step: str, message: Message, count: int) -> Array:
-        _, sealed = self._hear(step, message)
-        self._now.checked &= len(sealed) > 2 * self._sharing.degree + 1
-        return self._sharing.open(
-            {name: words(own, count) for name, own in sealed.items()}, 2 * self._sharing.degree
-        )
+        self._session = session
+        self._identity = identity
+        self._store = store
+        self._round = _RoundState()
+        if "round/now" in store:
+            self._round = _RoundState.model_validate_json(store["round/now"].tobytes())
+        self._sharing = Sharing(session)
+        self._transcript = Transcript(session, self._sharing, len(self._round.cohort), self._round.transcript)
 
     def begin(self, message: Message) -> NamedArrays:
-        """Show the others this holder's state, in case one has missed a round."""
+        """Enter the round, and show the others this holder's state, in case one has missed a round."""
         cohort, context = self._session.terms(message)
         self._session.begin(self._store, message)
-        self._now = _Notes(cohort=cohort, sites=cohort, context=context)
-        self._council.transcript, state = context, self._state
-        return self._say(
-            "begin", {"state": np.array([state.head["serial"], state.head["clip"]], float)}, state.dump()
-        )
+        self._round = _RoundState(cohort=cohort, sites=cohort, context=context)
+        self._transcript.digest = context
+        state = self._load_state()
+        return self._broadcast("begin", {"state": np.array([state.serial, state.clip], float)}, state.dump())
 
     def uploads(self, message: Message) -> NamedArrays:
-        _, states = self._hear("begin", message)
-        state = max(map(Verdict.load, states.values()), key=lambda state: state.head["serial"])
+        """Adopt the newest of the holders' states, and vote on the updates that sites dealt."""
+        _, dumps = self._receive("begin", message)
+        state = max(map(CommitteeState.load, dumps.values()), key=lambda state: state.serial)
         self._store["state"] = bytes_to_array(state.dump())
-        self._now.dimension = dimension = asked_count(message, "dimension", MAX_VALUES)
-        return self._say("uploads", self._accept(message, "update", dimension, state.head["clip"]))
+        self._round.dimension = read_count(message, "dimension", MAX_VALUES)
+        votes = self._vote_on_dealings(message, "update", self._round.dimension, state.clip)
+        return self._broadcast("uploads", votes)
 
     def proofs(self, message: Message) -> NamedArrays:
-        """Also deal fresh shares of zero, so that an opened product shows nothing but its value."""
-        self._agree("uploads", message)
-        self._now.directions, n = self._council.transcript, len(self._now.sites)
-        votes = self._accept(message, "proof", bounds.PROOF_LENGTH, self._council.transcript)
-        self._now.zeros = count = n + n * (n + 1) // 2
-        return self._say(
-            "proofs", votes, {name: own.tobytes() for name, own in self._sharing.zeros(count).items()}
-        )
+        """Vote on the sites' proofs, and deal fresh shares of zero.
+
+        Under those, an opened product shows nothing but its value.
+        """
+        self._receive_votes("uploads", message)
+        self._round.directions = self._transcript.digest
+        votes = self._vote_on_dealings(message, "proof", bounds.PROOF_LENGTH, self._round.directions)
+        n = len(self._round.sites)
+        self._round.zeros = n + n * (n + 1) // 2  # for each range check, and each entry of the Gram matrix
+        zeros = self._sharing.deal_zeros(self._round.zeros)
+        private = {holder: shares.tobytes() for holder, shares in zeros.items()}
+        return self._broadcast("proofs", votes, private)
 
     def multiply(self, message: Message) -> NamedArrays:
-        """The one pass for the Gram matrix and the projections.
+        """Work out shares of the Gram matrix and the range checks. Send only the checks and the norms."""
+        dealt_zeros = self._receive_votes("proofs", message)
+        rows = [field.from_bytes(content, self._round.zeros) for content in dealt_zeros.values()]
+        zeros = field.linear_combination([1] * len(rows), rows)
+        name = self._identity.name
+        gram, projections = inner_products(self._sharing, name, self._held("update"), self._round.directions)
+        (bits,) = self._sharing.share_blocks(name, self._held("proof"), bounds.PROOF_LENGTH)
 
-        At first only the checks and the norms are opened.
-        """
-        dealt, name, now = self._agree("proofs", message), self._identity.name, self._now
-        zeros = field.combination([1] * len(dealt), [words(own, now.zeros) for own in dealt.values()])
-        n = len(now.sites)
-        directions = Directions(now.directions)
-        products = field.Products(n)
-        with quiet_blas():
-            for block in self._sharing.blocks(name, *self._dealt("update")):
-                products.add(block)
-                products.project(directions)
-        gram, projections = products.result()
-        (bits,) = self._sharing.blocks(name, *self._dealt("proof"), bounds.PROOF_LENGTH)
-        checks = field.add(bounds.check(bits, projections, self._council.transcript), zeros[:n])
+        n = len(self._round.sites)
+        checks = field.add(bounds.check(bits, projections, self._transcript.digest), zeros[:n])
         upper = np.triu_indices(n)
         gram[upper] = field.add(gram[upper], zeros[n : n + len(upper[0])])
         self._store["round/gram"] = np.triu(gram)
-        return self._say("multiply", sealed=np.append(checks, gram.diagonal()).tobytes())
+        return self._broadcast("multiply", private=np.append(checks, gram.diagonal()).tobytes())
 
     def bounds(self, message: Message) -> NamedArrays:
-        before = self._now.sites
-        checks, squares = self._open("multiply", message, 2 * len(before)).reshape(2, -1)
-        faults = {
-            site: "its update is out of range, and wraps round the field"
-            if check
-            else "its update is longer than the clip norm"
-            for site, check, square in zip(before, checks, squares.tolist(), strict=True)
-            if check or square > bounds.NORM**2
-        }
-        kept_rows = np.isin(before, self._leave_out(faults))
-        gram = self._store["round/gram"][np.ix_(kept_rows, kept_rows)]
-        return self._say("bounds", sealed=gram[np.triu_indices(len(gram))].tobytes())
+        """Open the checks and the norms, leave out sites that fail, and send the rest of the Gram matrix."""
+        sites = self._round.sites
+        checks, squared_norms = self._open("multiply", message, 2 * len(sites)).reshape(2, -1).tolist()
+        faults = {}
+        for site, check, squared_norm in zip(sites, checks, squared_norms, strict=True):
+            if check != 0:
+                faults[site] = "its update is out of range, and wraps round the field"
+            elif squared_norm > bounds.NORM**2:
+                faults[site] = "its update is longer than the clip norm"
+        self._leave_out(faults)
+        remaining = np.isin(sites, self._round.sites)
+        gram = self._store["round/gram"][np.ix_(remaining, remaining)]
+        return self._broadcast("bounds", private=gram[np.triu_indices(len(gram))].tobytes())
 
     def weigh(self, message: Message) -> NamedArrays:
-        """Open the Gram matrix, run the rule, and propose its verdict."""
-        now, state = self._now, self._state
-        upper, gram = np.triu_indices(n := len(now.sites)), np.zeros((n, n))
-        gram[upper] = gram.T[upper] = field.centred(self._open("bounds", message, len(upper[0])))
-        now.scale = bounds.scale_of(state.head["clip"], now.dimension)
-        comparable = self._session.privacy.comparable(len(now.cohort))
-        verdict, spread = state.following(
-            self._session, message.round, now.sites, gram / now.scale**2, now.dimension, comparable
+        """Open the Gram matrix, run the rule, and propose the weights and the next state."""
+        state = self._load_state()
+        sites = self._round.sites
+        upper = np.triu_indices(len(sites))
+        entries = field.to_signed(self._open("bounds", message, len(upper[0])))
+        gram = np.zeros((len(sites), len(sites)))
+        gram[upper] = entries
+        gram.T[upper] = entries
+
+        dimension = self._round.dimension
+        self._round.scale = bounds.scale_of(state.clip, dimension)
+        comparable = self._session.privacy.comparable(len(self._round.cohort))
+        proposal, spread = state.after_round(
+            self._session, message.round, sites, gram / self._round.scale**2, dimension, comparable
         )
         assert isinstance(spread.plan, Weighted)
         assert spread.weights is not None
-        now.reasons = {str(site): why for site, why in spread.plan.reasons.items()}
-        now.weights = spread.weights.tolist()
-        now.note = spread.note
-        return self._say("weigh", sealed=verdict.dump())
+        self._round.reasons = {str(site): reason for site, reason in spread.plan.reasons.items()}
+        self._round.weights = spread.weights.tolist()
+        self._round.note = spread.note
+        return self._broadcast("weigh", private=proposal.dump())
 
     def sign(self, message: Message) -> NamedArrays:
-        """Adopt the first holder's bytes, if they agree with this one's own verdict."""
-        _, verdicts = self._hear("weigh", message)
-        leading = next(iter(verdicts.values()))
-        if not Verdict.load(verdicts[self._identity.name]).agrees(Verdict.load(leading)):
+        """Adopt the first holder's proposal, byte for byte, if it agrees with this holder's own."""
+        _, proposals = self._receive("weigh", message)
+        leading = next(iter(proposals.values()))
+        own_proposal = CommitteeState.load(proposals[self._identity.name])
+        if not own_proposal.agrees_with(CommitteeState.load(leading)):
             raise RefusalError("the leading holder's weights are not the rule's")
         self._store["round/verdict"] = bytes_to_array(leading)
-        # The transcript that this signs by now fixes the run, the round, the sites and the verdict.
-        return self._say("sign")
+        # The transcript that this signs by now fixes the run, the round, the sites and the proposal.
+        return self._broadcast("sign")
 
     def release(self, message: Message) -> NamedArrays:
-        """With a quorum's signatures on that verdict: this holder's share of the weighted sum."""
-        self._hear("sign", message)
-        now, store = self._now, self._store
-        verdict = Verdict.load(store["round/verdict"].tobytes())
-        outcome = {"scale": now.scale * UNIT, "checked": now.checked, "faults": now.faults}
-        release = self._identity.signed(
-            {"sum": self._sum(verdict.weights), "outcome": json_to_array(outcome)},
-            now.context,
-            "release",
+        """With a quorum's signatures on that proposal, save and send a share of the weighted sum."""
+        self._receive("sign", message)
+        round_state = self._round
+        adopted = self._store["round/verdict"]
+        integer_weights = CommitteeState.load(adopted.tobytes()).weights
+        total = weighted_sum(self._sharing, self._identity.name, self._held("update"), integer_weights)
+        outcome = {
+            "scale": round_state.scale * UNIT,
+            "checked": round_state.checked,
+            "faults": round_state.faults,
+        }
+        tensors = {"sum": total, "outcome": json_to_array(outcome)}
+        release = self._identity.sign(tensors, round_state.context, "release")
+
+        weights = dict(zip(round_state.sites, round_state.weights, strict=True))
+        save_view(
+            self._store, message.round, weights, round_state.reasons, round_state.faults, round_state.note
         )
-        weights = dict(zip(now.sites, now.weights, strict=True))
-        keep_view(store, message.round, weights, now.reasons, now.faults, now.note)
-        store.update(
-            nest("release", release), state=store["round/verdict"], released=json_to_array(now.context.hex())
-        )
-        forget(store)
+        self._store.update(nest("release", release))
+        self._store["state"] = adopted
+        self._store["released"] = json_to_array(round_state.context.hex())
+        forget_round(self._store)
         return release
 
-    def _sum(self, weights: Array) -> Array:
-        """With shared dither.
+    def _load_state(self) -> CommitteeState:
+        if "state" not in self._store:
+            return CommitteeState.first(self._session)
+        return CommitteeState.load(self._store["state"].tobytes())
 
-        Without it, a value that one site alone had touched would be a multiple of its weight.
+    def _broadcast(
+        self, step: str, public: NamedArrays | None = None, private: bytes | Mapping[str, bytes] = b""
+    ) -> NamedArrays:
+        """Save the round's state, and return a broadcast. `private` is for all holders, or is by holder."""
+        self._round.transcript = self._transcript.digest
+        self._store["round/now"] = bytes_to_array(self._round.model_dump_json().encode())
+        if isinstance(private, bytes):
+            private = dict.fromkeys(self._sharing.holders, private)
+        return self._transcript.broadcast(self._identity, step, public or {}, private)
+
+    def _receive(self, step: str, message: Message) -> tuple[Broadcasts, dict[str, bytes]]:
+        return self._transcript.receive(self._identity, step, message.tensors)
+
+    def _vote_on_dealings(self, message: Message, kind: str, length: int, bound_to: object) -> NamedArrays:
+        """Check and keep what each site dealt. Return a digest of each, zeros if it is unsound, and a coin.
+
+        The coin is tossed only now, when what was dealt can no longer change.
         """
-        name, (vectors, seeds) = self._identity.name, self._dealt("update")
-        factors, width = [*weights.tolist(), *self._sharing.factors(name)], int(abs(weights).max())
-        streams = [Stream(derive(own.tobytes(), "dither")) for own in np.stack(seeds, 1)]
-        out, start = np.empty(len(vectors[0]), np.uint64), 0
-        for block in self._sharing.blocks(name, vectors, seeds, _SUM_WIDTH):
-            size = block.shape[1]
-            draws = [stream.fill(np.empty(size, "<u4")).astype(np.int64) for stream in streams]
-            dither = [field.elements((draw * width >> 32) - width // 2) for draw in draws]
-            out[start : (start := start + size)] = field.combination(factors, [*block, *dither])
-        return out
+        cohort = self._round.cohort
+        dealings = unbundle(unnest("sites", message.tensors), cohort)
+        context = (self._round.context, kind, bound_to)
+        digests = np.zeros((len(cohort), KEY_BYTES), np.uint8)
+        for index, site in enumerate(cohort):
+            if site not in self._round.sites:
+                continue
+            if site not in dealings:
+                # A holder cannot tell whether the site was silent, banned or dropped, so it blames no one.
+                self._round.faults[site] = f"its {kind} did not reach the holders"
+                continue
+            try:
+                digest, held = self._sharing.accept(dealings[site], length, site, self._identity, *context)
+            except InvalidMessage as error:
+                self._round.faults[site] = str(error)
+                continue
+            digests[index] = bytes_to_array(digest)
+            self._store[f"round/{kind}/{index}"] = held.public
+            self._store[f"round/{kind} seeds/{index}"] = held.seeds
+        return {"digests": digests, "coin": bytes_to_array(secrets.token_bytes(KEY_BYTES))}
+
+    def _receive_votes(self, step: str, message: Message) -> dict[str, bytes]:
+        """Leave out the sites that not all holders accepted. Return what each holder sealed for this one."""
+        broadcasts, contents = self._receive(step, message)
+        accepted = accepted_by_all(broadcasts)
+        self._leave_out(
+            {site: _DISPUTED for index, site in enumerate(self._round.cohort) if not accepted[index]}
+        )
+        return contents
+
+    def _leave_out(self, reasons: Mapping[str, str]) -> None:
+        """Drop those sites, and keep the first reason for each. Raises a RefusalError if too few are left."""
+        new_faults = {site: reason for site, reason in reasons.items() if site in self._round.sites}
+        self._round.faults = new_faults | self._round.faults
+        remaining = [site for site in self._round.sites if site not in reasons]
+        least = max(self._session.privacy.quorum(len(self._round.cohort)), self._session.rule.quorum)
+        if len(remaining) < least:
+            shown = list(self._round.faults.items())[:_FAULTS_SHOWN]
+            causes = "".join(f"; {site!r:.40}: {reason}" for site, reason in shown)
+            raise RefusalError(f"a sum needs {least} sites, and {len(remaining)} are left{causes}")
+        self._round.sites = remaining
+
+    def _held(self, kind: str) -> list[HeldVector]:
+        """Return this holder's part of each remaining site's "update" or "proof"."""
+        indices = [self._round.cohort.index(site) for site in self._round.sites]
+        return [
+            HeldVector(self._store[f"round/{kind}/{index}"], self._store[f"round/{kind} seeds/{index}"])
+            for index in indices
+        ]
+
+    def _open(self, step: str, message: Message, count: int) -> Array:
+        """Open the `count` products whose shares the holders sealed to one another at that step."""
+        _, contents = self._receive(step, message)
+        if not self._sharing.has_spare(len(contents)):
+            self._round.checked = False
+        shares = {holder: field.from_bytes(content, count) for holder, content in contents.items()}
+        return self._sharing.open(shares, 2 * self._sharing.degree)

@@ -1,5 +1,7 @@
 """An update as the bytes that a site seals to the enclave."""
 
+import math
+
 import numpy as np
 
 from simeon.privacy.compression import Compressor
@@ -10,27 +12,28 @@ from simeon.types import Array
 
 
 class Payload:
+    """One round's format: the update in float32, or the tensors of its compressed form, end to end.
+
+    `shapes` describes the box that sealing makes of those bytes.
+    """
+
     def __init__(self, dimension: int, bits: int, round: int) -> None:
         self._compressor = None if bits == WHOLE else Compressor(dimension, bits, round)
         self._parts = self._compressor.shapes if self._compressor else {"update": (np.float32, dimension)}
-        size = sum(_size(*part) for part in self._parts.values())
+        size = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, *shape in self._parts.values())
         self.shapes: Shapes = {"box": (np.uint8, size + SEAL_BYTES)}
 
     def write(self, update: Array) -> bytes:
+        """Return the bytes that stand for the update."""
         tensors = self._compressor.compress(update) if self._compressor else {"update": update}
-        return b"".join(
-            np.asarray(tensors[name], dtype).tobytes() for name, (dtype, *_) in self._parts.items()
-        )
+        parts = [np.asarray(tensors[name], dtype).tobytes() for name, (dtype, *_) in self._parts.items()]
+        return b"".join(parts)
 
     def read(self, content: bytes) -> Array:
-        """Raises a ModelError if the update is unusable."""
+        """Undo `write`. Raises a ModelError if a compressed update is unusable."""
         tensors = {}
         start = 0
         for name, (dtype, *shape) in self._parts.items():
             tensors[name] = np.ndarray(shape, dtype, content, start)
             start += tensors[name].nbytes
         return self._compressor.expand(tensors) if self._compressor else tensors["update"]
-
-
-def _size(dtype: type, count: int = 1) -> int:
-    return count * np.dtype(dtype).itemsize

@@ -5,7 +5,6 @@ A real `Platform` refuses its evidence, since that root is not AMD's.
 
 import datetime
 import hashlib
-import struct
 from functools import cache
 
 from cryptography import x509
@@ -16,51 +15,74 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from simeon.privacy.enclave import snp
 from simeon.privacy.enclave.platform import Platform
-from simeon.privacy.enclave.snp import Evidence, Policy, Tcb
+from simeon.privacy.enclave.snp import Evidence, Policy, ReportField, Tcb
 
-MEASUREMENT, _CHIP = hashlib.sha384(b"simulated").digest(), b"simulated".ljust(64, b".")
+MEASUREMENT = hashlib.sha384(b"simulated").digest()
 POLICY = Policy(measurements=[MEASUREMENT.hex()], minimum_tcb=Tcb(bootloader=1, tee=1, snp=1, microcode=1))
 KEYS = {
-    name: ec.derive_private_key(number, ec.SECP384R1())
-    for number, name in enumerate(("ark", "ask", "vcek"), 2)
+    "ark": ec.derive_private_key(2, ec.SECP384R1()),
+    "ask": ec.derive_private_key(3, ec.SECP384R1()),
+    "vcek": ec.derive_private_key(4, ec.SECP384R1()),
 }
+_CHIP_ID = b"simulated".ljust(64, b".")
+_DER_ONE = b"\x02\x01\x01"
+
+
+def _x509_name(name: str) -> x509.Name:
+    return x509.Name.from_rfc4514_string(f"CN=Simeon test {name}")
 
 
 @cache
 def certificate(name: str) -> bytes:
-    """The same bytes in every process."""
-    issuer, start = "ask" if name == "vcek" else "ark", datetime.datetime(2020, 1, 1)
-    subjects = (x509.Name.from_rfc4514_string(f"CN=Simeon test {own}") for own in (issuer, name))
+    """Return the DER certificate of "ark", "ask" or "vcek". It is the same bytes in every process."""
+    issuer = "ask" if name == "vcek" else "ark"
     builder = x509.CertificateBuilder(
-        next(subjects), next(subjects), KEYS[name].public_key(), 1, start, start.replace(year=2120)
+        issuer_name=_x509_name(issuer),
+        subject_name=_x509_name(name),
+        public_key=KEYS[name].public_key(),
+        serial_number=1,
+        not_valid_before=datetime.datetime(2020, 1, 1),
+        not_valid_after=datetime.datetime(2120, 1, 1),
     )
-    for suffix, value in ({"4": _CHIP} | dict.fromkeys(snp.TCB_EXTENSIONS.values(), b"\x02\x01\x01")).items():
-        builder = builder.add_extension(
-            x509.UnrecognizedExtension(x509.ObjectIdentifier(f"{snp.AMD}.{suffix}"), value), False
-        )
+    extensions = {snp.CHIP_EXTENSION: _CHIP_ID} | dict.fromkeys(snp.TCB_EXTENSIONS.values(), _DER_ONE)
+    for suffix, value in extensions.items():
+        identifier = x509.ObjectIdentifier(f"{snp.AMD_OID}.{suffix}")
+        builder = builder.add_extension(x509.UnrecognizedExtension(identifier, value), critical=False)
     return builder.sign(KEYS[issuer], hashes.SHA384(), ecdsa_deterministic=True).public_bytes(Encoding.DER)
 
 
-def signed(report: bytearray) -> Evidence:
-    signature = KEYS["vcek"].sign(bytes(report[: snp.SIGNED_BYTES]), ec.ECDSA(hashes.SHA384()))
-    report[snp.SIGNED_BYTES : snp.SIGNED_BYTES + 144] = b"".join(
-        n.to_bytes(72, "little") for n in decode_dss_signature(signature)
-    )
-    return Evidence(bytes(report), *map(certificate, ("vcek", "ask", "ark")))
+def _write_number(report: bytearray, field: slice, number: int) -> None:
+    report[field] = number.to_bytes(field.stop - field.start, "little")
+
+
+def sign_report(report: bytearray) -> Evidence:
+    """Write the made-up chip's signature into the report, and return it with its certificates."""
+    signature = KEYS["vcek"].sign(bytes(report[ReportField.SIGNED_PART]), ec.ECDSA(hashes.SHA384()))
+    r, s = decode_dss_signature(signature)
+    _write_number(report, ReportField.SIGNATURE_R, r)
+    _write_number(report, ReportField.SIGNATURE_S, s)
+    return Evidence(bytes(report), certificate("vcek"), certificate("ask"), certificate("ark"))
 
 
 def roots() -> dict[str, str]:
+    """Return the test root, in the form of `snp.AMD_ROOTS`."""
     return {hashlib.sha256(certificate("ark")).hexdigest(): "Milan"}
 
 
 class SimulatedPlatform(Platform):
+    """Gives the made-up chip's evidence, and trusts it."""
+
     def attest(self, report_data: bytes) -> Evidence:
+        """Return evidence that meets `POLICY`."""
         report = bytearray(snp.REPORT_BYTES)
-        struct.pack_into("<I48xI", report, 0, 2, 1)  # the version, and the signature's algorithm
-        report[0x50:0xC0] = report_data + MEASUREMENT
-        report[0x180:0x188] = b"\x01" * 8
-        report[0x1A0:0x1E0] = _CHIP
-        return signed(report)
+        _write_number(report, ReportField.VERSION, 2)
+        _write_number(report, ReportField.SIGNATURE_ALGORITHM, snp.ECDSA_P384)
+        report[ReportField.REPORT_DATA] = report_data
+        report[ReportField.MEASUREMENT] = MEASUREMENT
+        report[ReportField.REPORTED_TCB] = b"\x01" * 8
+        report[ReportField.CHIP_ID] = _CHIP_ID
+        return sign_report(report)
 
     def verify(self, evidence: Evidence, report_data: bytes) -> None:
+        """Check evidence against the test root, and by default against `POLICY`."""
         snp.verify(evidence, self.policy or POLICY, report_data, roots=roots())

@@ -11,7 +11,7 @@ from simeon.federation.task_runner import TaskRunner
 from simeon.privacy.protocol import joined
 from simeon.privacy.rounding import length_of, usable
 from simeon.privacy.settings import COMMITTEE_NORM, LEAST_NORM, MOST_NORM, Privacy
-from simeon.privacy.summation import shortened
+from simeon.privacy.summation import clipping_note
 from simeon.types import Array
 
 _MOST_CLIP = 4  # times the median length, in a committee
@@ -82,7 +82,7 @@ def settle_clip(updates: list[Array], privacy: Privacy) -> tuple[Privacy, str | 
 
 def _shortening(lengths: Array, clip: float) -> str | None:
     count = int((lengths > clip).sum())
-    return shortened(count, clip) if count else None
+    return clipping_note(count, clip) if count else None
 
 
 def _coarseness(privacy: Privacy, sites: int, dimension: int, excess: float) -> str | None:
