@@ -25,24 +25,12 @@ RULES: dict[str, type[Any]] = {
 STEPS: dict[str, type[Any]] = {step.name: step for step in (ARC, NNM)}
 
 
-def _part(
-    kinds: Mapping[str, type[Any]], what: str, name: str, f: int | None, settings: Mapping[str, Any]
-) -> Any:
-    if name not in kinds:
-        raise SettingError(unknown(what, name, kinds))
-    known = [field.name for field in dataclasses.fields(kinds[name])]
-    for key in settings:
-        if key not in known:
-            raise SettingError(unknown(f"setting of {name}", key, known))
-    if issubclass(kinds[name], Tolerating) and "f" not in settings:
-        if f is None:
-            raise SettingError(f"{name} needs f, the most clients that may be faulty")
-        settings = {"f": f, **settings}
-    return kinds[name](**settings)
-
-
 def resolve(rule: str | Rule, f: int | None = None, settings: Mapping[str, Any] | None = None) -> Rule:
-    """The rule for a name such as "krum" or "arc+nnm+trimmed-mean". Rules that need no `f` ignore it."""
+    """Return the rule for a name such as "krum" or "arc+nnm+trimmed-mean", or else the rule object itself.
+
+    `settings` are those of the last part. Rules that need no `f` ignore it. Raises a SettingError if a
+    name or a setting is unknown, or if `f` is needed and missing.
+    """
     if isinstance(rule, Rule):
         if f is not None:
             raise SettingError("f goes with a rule's name; a rule object carries its own")
@@ -51,36 +39,63 @@ def resolve(rule: str | Rule, f: int | None = None, settings: Mapping[str, Any] 
         raise SettingError(f"rule must be a name or a Rule object, such as Krum(f=2), not {rule!r}")
     if f is not None:
         check_count("f", f, 0)
-    *steps, name = (part.strip() for part in rule.split("+"))
-    last: Rule = _part(RULES, "rule", name, f, settings or {})
-    return Chain(*(_part(STEPS, "pre-step", step, f, {}) for step in steps), last) if steps else last
-
-
-def _parts(rule: Rule) -> list[Rule | PreStep]:
-    return [*rule.steps, *_parts(rule.rule)] if isinstance(rule, Chain) else [rule]
+    *step_names, rule_name = (part.strip() for part in rule.split("+"))
+    last_part = _build_part(RULES, "rule", rule_name, f, settings or {})
+    steps = [_build_part(STEPS, "pre-step", name, f, {}) for name in step_names]
+    return _join([*steps, last_part])
 
 
 def title(rule: Rule) -> str:
-    """The rule as a message names it, such as "krum with f=2"."""
-    parts = _parts(rule)
-    faults = [part.f for part in parts if isinstance(part, Tolerating)]
-    return "+".join(part.name for part in parts) + (f" with f={max(faults)}" if faults else "")
+    """Return the rule as a message names it, such as "krum with f=2"."""
+    parts = _split(rule)
+    name = "+".join(part.name for part in parts)
+    tolerances = [part.f for part in parts if isinstance(part, Tolerating)]
+    return f"{name} with f={max(tolerances)}" if tolerances else name
 
 
 def describe(rule: Rule) -> list[dict[str, Any]]:
-    """The rule as JSON data. Of a user's own rule, only the name is kept."""
-    built_in = {*RULES.values(), *STEPS.values()}
-    parts: list[Any] = _parts(rule)
-    found = [
-        {"name": p.name, "settings": dataclasses.asdict(p) if type(p) in built_in else None} for p in parts
-    ]
-    stored: list[dict[str, Any]] = json.loads(json.dumps(found, default=lambda number: number.item()))
+    """Return the rule as JSON data. Of a user's own rule, only the name is kept."""
+    description = [{"name": part.name, "settings": _settings_of(part)} for part in _split(rule)]
+    # Through JSON, so that it equals what a file gives back: with lists for tuples, and no NumPy numbers.
+    text = json.dumps(description, default=lambda number: number.item())
+    stored: list[dict[str, Any]] = json.loads(text)
     return stored
 
 
 def rebuild(description: list[dict[str, Any]]) -> Rule:
+    """Return the rule that `describe` described. Raises a SettingError if it is not built in."""
     if description[-1]["settings"] is None:
         raise SettingError(f"the rule {description[-1]['name']!r} is not built in, so pass it as `rule`")
-    parts = [_part(RULES | STEPS, "rule", part["name"], None, part["settings"]) for part in description]
+    classes = RULES | STEPS
+    return _join([_build_part(classes, "rule", part["name"], None, part["settings"]) for part in description])
+
+
+def _build_part(
+    classes: Mapping[str, type[Any]], noun: str, name: str, f: int | None, settings: Mapping[str, Any]
+) -> Any:
+    """Return the rule or pre-step of that name. `noun` is what an error message calls it."""
+    if name not in classes:
+        raise SettingError(unknown(noun, name, classes))
+    known_keys = [field.name for field in dataclasses.fields(classes[name])]
+    for key in settings:
+        if key not in known_keys:
+            raise SettingError(unknown(f"setting of {name}", key, known_keys))
+    if issubclass(classes[name], Tolerating) and "f" not in settings:
+        if f is None:
+            raise SettingError(f"{name} needs f, the most clients that may be faulty")
+        settings = {"f": f, **settings}
+    return classes[name](**settings)
+
+
+def _join(parts: list[Any]) -> Rule:
     rule: Rule = Chain(*parts) if len(parts) > 1 else parts[0]
     return rule
+
+
+def _split(rule: Rule) -> list[Rule | PreStep]:
+    return [*rule.steps, *_split(rule.rule)] if isinstance(rule, Chain) else [rule]
+
+
+def _settings_of(part: Any) -> dict[str, Any] | None:
+    is_built_in = type(part) in (RULES | STEPS).values()
+    return dataclasses.asdict(part) if is_built_in else None

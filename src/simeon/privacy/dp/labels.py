@@ -27,7 +27,7 @@ def randomise_labels(labels: Array, classes: int, epsilon: float, ledger: Ledger
 
     Raises:
         SettingError: If the labels, ε or the budget's level are not as above.
-        RefusalError: If the budget cannot bear ε.
+        BudgetError: If the budget cannot bear ε.
     """
     labels = np.asarray(labels)
     if labels.dtype.kind not in "iu" or not ((labels >= 0) & (labels < classes)).all():

@@ -7,11 +7,12 @@ import numpy as np
 from simeon.aggregation.evidence import Evidence
 from simeon.aggregation.rules.base import Cohort, Plan, Rule, Weighted, check_choice, shares
 from simeon.aggregation.rules.default import agreement, likeness, voting
+from simeon.aggregation.rules.default.history import History
 from simeon.aggregation.rules.default.voting import Electorate
 from simeon.aggregation.rules.memory import Memory
-from simeon.types import Array
+from simeon.types import Array, ClientId
 
-_PAST = 0.9  # the weight of a pair's history, against 1 for its latest round
+_NAMED_BELOW = 0.5  # of the usual trust; a client with less is given a reason
 REASONS = {
     "tenure": "it is new, and earns its weight over its first rounds",
     "reach": "its update lies far from the majority's",
@@ -25,9 +26,10 @@ REASONS = {
 
 @dataclass(frozen=True)
 class Simeon(Rule):
-    """Start every client at full trust, and mark it down only on evidence.
+    """Start every client at full trust, and mark it down only on evidence. It needs no f and no tuning.
 
-    It needs no f and no tuning. `without` names steps to leave out, to measure their worth.
+    Args:
+        without: The names of steps to leave out, to measure their worth.
     """
 
     name = "simeon"
@@ -35,57 +37,67 @@ class Simeon(Rule):
     without: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        steps = [self.without] if not isinstance(self.without, list | tuple) else self.without
+        steps = self.without if isinstance(self.without, list | tuple) else [self.without]
         for step in steps:
             check_choice("a step", step, *REASONS)
         object.__setattr__(self, "without", tuple(steps))
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
-        n, gram = len(cohort), cohort.gram
-        past, overall = memory.select(cohort.ids).by_client, memory.overall
-        marks: dict[str, Array] = {}
-        kept = {"met": _PAST * past.get("met", np.zeros((n, n))) + 1}
+        """Take the steps in turn, and weigh each client by the trust that they leave it, times its size."""
+        history = History(memory, cohort.ids)
+        marks = _Marks(self.without)
+        voting_age = np.zeros(len(cohort)) if "tenure" in self.without else history.age
+        voters = Electorate.by_age(voting_age, history.seats)
 
-        def mark(step: str, trust: Array) -> Array:
-            marks[step] = np.ones(n) if step in self.without else trust
-            return marks[step]
+        quota = voting.newcomer_quota(history.age, voters)
+        ramp = voting.newcomer_ramp(history.age, history.attendance, voters)
+        tenure = marks.record("tenure", quota * ramp)
 
-        def averaged(name: str, now: Array) -> Array:
-            """Over the rounds that each pair has shared, the latest counting most."""
-            kept[name] = now if name not in past else past[name] + (now - past[name]) / kept["met"]
-            return kept[name]
+        nearness, distances = voting.reach(cohort.gram.distances, voters)
+        nearness = marks.record("reach", nearness)
 
-        age = past.get("age", np.zeros(n))
-        voters = Electorate.seated(age * ("tenure" not in self.without), float(overall.get("seats", n)))
-        room = voting.room(age, voters)
-        tenure = mark("tenure", room * voting.welcome(age, kept["met"].diagonal(), voters))
-        near, distances = voting.reach(gram.distances, voters)
-        near = mark("reach", near)
+        pair_likeness = likeness.likeness(distances, nearness, voters)
+        mean_likeness = history.add_likeness(pair_likeness)
+        voices = marks.record("copies", likeness.copies(pair_likeness, mean_likeness))
+        trust = tenure * voices * nearness
 
-        alike = likeness.likeness(distances, near, voters)
-        voices = mark("copies", 1 / np.maximum(alike, averaged("likeness", alike)).sum(1))
-        covariance = averaged("covariance", likeness.covariance(distances, voices, near, voters))
-        trust = tenure * voices * near
-        trust = trust * mark("credibility", likeness.credibility(covariance, voices * near, voters))
-        trust = trust * mark("faction", likeness.faction(covariance, voters))
+        covariances = history.add_covariances(likeness.covariance(distances, voices, nearness, voters))
+        trust *= marks.record("credibility", likeness.credibility(covariances, voices * nearness, voters))
+        trust *= marks.record("faction", likeness.faction(covariances, voters))
 
-        cosines = agreement.cosines(gram, voters)
-        habits = past.get("cosine", cosines)
-        dissent = agreement.Dissent.recall(past, overall, n).after(cosines, habits, trust, voices, voters)
-        trust = trust * mark("dissent", dissent.trust)
-        trust = trust * mark("opposition", agreement.opposition(averaged("cosine", cosines), trust, voters))
+        cosines = agreement.cosines(cohort.gram, voters)
+        dissent = history.dissent.after_round(cosines, history.past_cosines(cosines), trust, voices, voters)
+        trust *= marks.record("dissent", dissent.trust)
 
-        trust = voting.keep_majority(trust, near, voters)
-        kept |= {
-            "age": voting.aged(age, trust / tenure, room),
-            "support": dissent.support,
-            "strikes": dissent.strikes,
-        }
-        memory = memory.updated(cohort.ids, **kept).noting(
-            seats=np.array(voters.seats), clarity=np.array(dissent.best)
-        )
-        reasons = {
-            cohort.ids[i]: REASONS[min(marks, key=lambda step: marks[step][i])]
-            for i in np.flatnonzero(trust < 0.5 * np.sort(trust)[-(n // 4) - 1])
-        }
-        return Weighted(shares(trust * cohort.sizes), reasons=reasons, seniority=voters.votes), memory
+        mean_cosines = history.add_cosines(cosines)
+        trust *= marks.record("opposition", agreement.opposition(mean_cosines, trust, voters))
+
+        trust = voting.keep_majority(trust, nearness, voters)
+        reasons = marks.reasons(cohort.ids, trust)
+        plan = Weighted(shares(trust * cohort.sizes), reasons=reasons, seniority=voters.votes)
+        age = voting.next_age(history.age, trust / tenure, quota)
+        return plan, history.next_memory(age, voters.seats, dissent)
+
+
+class _Marks:
+    """The factor by which each step multiplied each client's trust in one round."""
+
+    def __init__(self, skipped_steps: tuple[str, ...]) -> None:
+        self._skipped_steps = skipped_steps
+        self._factors: dict[str, Array] = {}
+
+    def record(self, step: str, factors: Array) -> Array:
+        """Keep a step's factors, and return them. Those of a step that is left out are all one."""
+        if step in self._skipped_steps:
+            factors = np.ones(len(factors))
+        self._factors[step] = factors
+        return factors
+
+    def reasons(self, ids: tuple[ClientId, ...], trust: Array) -> dict[ClientId, str]:
+        """Return the harshest step's reason for each client with far less trust than the upper quartile."""
+        usual_trust = np.sort(trust)[-(len(ids) // 4) - 1]
+        distrusted = np.flatnonzero(trust < _NAMED_BELOW * usual_trust)
+        return {ids[row]: REASONS[self._harshest_step(row)] for row in distrusted}
+
+    def _harshest_step(self, row: np.intp) -> str:
+        return min(self._factors, key=lambda step: self._factors[step][row])

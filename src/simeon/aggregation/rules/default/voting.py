@@ -10,106 +10,144 @@ import numpy as np
 from simeon.aggregation.rules.gram import TINY
 from simeon.types import Array
 
+_QUANTILE_PARTS = 10  # a quantile is the mean of one such part of the values
+_ROUNDING = 1e-9  # a share of the votes by which a majority must exceed one half
+
 _FULL_TENURE = 30  # accepted rounds, past which age counts no more
-_WELCOME = 4  # rounds over which a newcomer's weight grows
+_SEATS_KEPT = 0.9  # of the usual number of votes, after a round with fewer
+_SEATS_RENEWED = 0.1  # the weight that such a round has in it
+_FEW_VOTERS = 5  # tolerances double where there are two voters more than this
+_MOST_SLACK = 4
+
+_NEWCOMER_PARTS = 5  # those who have yet to earn votes share one such part of the usual weight
+_LEAST_NEWCOMER_WEIGHT = 2  # they share this many clients' weight in any case
+_FOUNDING_ROUNDS = 2.5  # up to this median age, newcomers are not limited
+_WELCOME_ROUNDS = 4  # over which a newcomer's weight grows
+_CONDUCT_GAIN = 1.5  # so a round at two thirds of full trust counts in full towards tenure
+
 _REACH = 2  # squared, in units of the typical majority radius
+_NO_TRUST = 10  # the squared radius, in units of the reach, at which trust is gone
+_FADE = 8  # trust fades over the last so many of those units
+_FARTHEST = 1e6  # squared, in units of the typical majority radius; greater distances count as this
+
+_LEAST_TRUST = 1e-9  # of a client's reach, so that scaling can raise it
+_JUST_UNDER = 1 - 1e-12  # so that rounding cannot carry the scale past a flat stretch
 
 
-def quantile(values: Array, weights: Array, level: float = 0.5, hollow: bool = False) -> Array:
-    """The weighted mean of the tenth of the values around that quantile, along the last axis.
+def quantile(values: Array, weights: Array, level: float = 0.5, *, skip_diagonal: bool = False) -> Array:
+    """Return the weighted mean of the tenth of the values around that quantile, along the last axis.
 
     Unlike a single order statistic it is continuous in the weights, so no tie can tip it.
-    `hollow` leaves out a matrix's diagonal.
     """
     order = values.argsort(-1)
     weights = weights[order]
-    if hollow:
+    if skip_diagonal:
         weights[order == np.arange(len(order))[:, None]] = 0
-    below = weights.cumsum(-1)
-    inside = np.minimum(np.maximum(below * (10 / (below[..., -1:] + TINY)) - (10 * level - 0.5), 0), 1)
-    inside[..., 1:] -= inside[..., :-1].copy()
-    found: Array = np.vecdot(inside, np.sort(values, -1))
-    return found
+    cumulative = weights.cumsum(-1)
+    positions = cumulative * (_QUANTILE_PARTS / (cumulative[..., -1:] + TINY))
+    window_start = _QUANTILE_PARTS * level - 0.5
+    window_shares = np.minimum(np.maximum(positions - window_start, 0), 1)
+    window_shares[..., 1:] -= window_shares[..., :-1].copy()
+    mean: Array = np.vecdot(window_shares, np.sort(values, -1))
+    return mean
 
 
 @dataclass(frozen=True)
 class Electorate:
-    """Each client's vote, from 0 to 1, in all that the rule decides by majority."""
+    """The clients' votes in all that the rule decides by majority."""
 
     votes: Array
+    """Each client's vote, from 0 to 1."""
     total: float
+    """The sum of the votes."""
     seats: float
     """How many votes a round usually has."""
     slack: float
     """How much wider every tolerance is, because a few clients say little about what is normal."""
 
     @classmethod
-    def seated(cls, age: Array, seats: float) -> "Electorate":
-        """Votes come with age. The young share out the seats that the old leave empty.
+    def by_age(cls, age: Array, seats: float) -> "Electorate":
+        """Return the votes of clients of these ages. The young share out the seats that the old leave empty.
 
         So a crowd that joins cannot outvote those already there, and yet a few who are always
         present cannot outvote the strangers in a cohort of the usual size.
         """
-        senior = np.sort(age)[-min(len(age), int(seats / 2) + 1)]
-        votes = np.minimum(age / min(senior, _FULL_TENURE), 1) ** 2 if senior else np.ones(len(age))
+        n = len(age)
+        usual_majority = min(n, int(seats / 2) + 1)
+        voting_age = min(np.sort(age)[-usual_majority], _FULL_TENURE)
+        votes = np.minimum(age / voting_age, 1) ** 2 if voting_age else np.ones(n)
         earned = votes.sum()
-        votes += (1 - votes) * min(max(seats - earned, 0) / (len(age) - earned + TINY), 1)
+        empty_seats = max(seats - earned, 0)
+        votes += (1 - votes) * min(empty_seats / (n - earned + TINY), 1)
         total = float(votes.sum())
-        slack = min(1 + (5 / max(total - 2, 1)) ** 2, 4)
-        return cls(votes, total, max(total, 0.9 * seats + 0.1 * total), slack)
+        next_seats = max(total, _SEATS_KEPT * seats + _SEATS_RENEWED * total)
+        slack = min(1 + (_FEW_VOTERS / max(total - 2, 1)) ** 2, _MOST_SLACK)
+        return cls(votes, total, next_seats, slack)
 
     def median(self, values: Array) -> Array:
+        """Return the smoothed median by vote, along the last axis."""
         return quantile(values, self.votes)
 
     def majority(self, values: Array) -> Array:
-        """The least value at or below which more than half the votes lie, along the last axis."""
-        short = self.votes[values.argsort(-1)].cumsum(-1) <= self.total * (0.5 + 1e-9)
-        found: Array = np.where(short, np.inf, np.sort(values, -1)).min(-1)
-        return found
+        """Return the least value at or below which more than half the votes lie, along the last axis."""
+        is_minority = self.votes[values.argsort(-1)].cumsum(-1) <= self.total * (0.5 + _ROUNDING)
+        least: Array = np.where(is_minority, np.inf, np.sort(values, -1)).min(-1)
+        return least
 
 
-def room(age: Array, voters: Electorate) -> Array:
-    """Those who have yet to earn their votes share a fifth of the usual weight, however many they are.
+def newcomer_quota(age: Array, voters: Electorate) -> Array:
+    """Return factors under which all who have yet to earn their votes share a fifth of the usual weight.
 
     In a federation's first rounds, when the founders have proved nothing either, there is no such limit.
     """
-    waiting = 1 - voters.votes
-    share = max(max(voters.total / 5, 2) / (waiting.sum() + TINY), 2.5 / (float(voters.median(age)) + TINY))
-    found: Array = 1 - waiting * (1 - min(share, 1))
-    return found
+    unearned = 1 - voters.votes
+    quota = max(voters.total / _NEWCOMER_PARTS, _LEAST_NEWCOMER_WEIGHT)
+    founders_share = _FOUNDING_ROUNDS / (float(voters.median(age)) + TINY)
+    share = max(quota / (unearned.sum() + TINY), founders_share)
+    factors: Array = 1 - unearned * (1 - min(share, 1))
+    return factors
 
 
-def welcome(age: Array, seen: Array, voters: Electorate) -> Array:
-    """A newcomer's weight grows over a few rounds, so a new name does not shed a bad record for free."""
-    grown = np.minimum((age + 1) / min(float(voters.median(age)) + 1, _WELCOME), 1) ** 2
-    return np.where(seen < voters.majority(seen), grown, 1)
+def newcomer_ramp(age: Array, attendance: Array, voters: Electorate) -> Array:
+    """Return factors under which a newcomer's weight grows over a few rounds.
+
+    A new name then does not shed a bad record for free. A newcomer is one that has attended less than most.
+    """
+    rounds_to_grow = min(float(voters.median(age)) + 1, _WELCOME_ROUNDS)
+    growth = np.minimum((age + 1) / rounds_to_grow, 1) ** 2
+    return np.where(attendance < voters.majority(attendance), growth, 1)
 
 
-def aged(age: Array, conduct: Array, room: Array) -> Array:
-    """A round counts towards tenure as far as the client was trusted in it, and for less in a crowd."""
-    older: Array = age + np.minimum(1.5 * conduct, 1) ** 2 * np.sqrt(room)
+def next_age(age: Array, conduct: Array, quota: Array) -> Array:
+    """Return the ages after a round, which counts as far as a client was trusted, and for less in a crowd."""
+    older: Array = age + np.minimum(_CONDUCT_GAIN * conduct, 1) ** 2 * np.sqrt(quota)
     return older
 
 
 def reach(distances: Array, voters: Electorate) -> tuple[Array, Array]:
-    """Trust by how far a client must go to find a majority; and the distances on a unit scale.
+    """Return trust by how far a client must go to find a majority; and the distances on a unit scale.
 
     Past the reach, weight falls as 1/distance, so that going further gains no pull. Then it falls to zero.
+    All distances are squared.
     """
     radii = voters.majority(distances)
-    typical = voters.majority(radii) + TINY
-    excess = np.minimum(radii, 1e6 * typical) / (_REACH * typical)
-    near = np.clip((10 - excess) / 8, 0, 1) ** 2 / np.sqrt(np.maximum(excess, 1))
-    return near, np.minimum(distances, 1e6 * typical) * (2 / typical)
+    typical_radius = voters.majority(radii) + TINY
+    farthest = _FARTHEST * typical_radius
+    excess = np.minimum(radii, farthest) / (_REACH * typical_radius)
+    fading = np.clip((_NO_TRUST - excess) / _FADE, 0, 1) ** 2
+    nearness = fading / np.sqrt(np.maximum(excess, 1))
+    return nearness, np.minimum(distances, farthest) * (2 / typical_radius)
 
 
-def keep_majority(trust: Array, near: Array, voters: Electorate) -> Array:
-    """If less than half the votes' trust is left, scale all trust up until half is, none past its reach."""
+def keep_majority(trust: Array, nearness: Array, voters: Electorate) -> Array:
+    """Return the trust, scaled up if need be until half of the votes' is left, but none past its reach."""
     if trust @ voters.votes >= voters.total / 2:
         return trust
-    trust = np.maximum(trust, 1e-9 * near)
-    full = np.sort(near[near > 0] / trust[near > 0])  # the scales at which clients stop growing
-    scales = np.append(0, full)
-    mass = np.minimum(np.outer(scales, trust), near) @ voters.votes
-    raised: Array = np.minimum(np.interp(voters.total / 2 * (1 - 1e-12), mass, scales) * trust, near)
-    return raised
+    trust = np.maximum(trust, _LEAST_TRUST * nearness)
+    in_reach = nearness > 0
+    saturating_scales = np.sort(nearness[in_reach] / trust[in_reach])  # at which clients stop growing
+    scales = np.append(0, saturating_scales)
+    trust_at_scale = np.minimum(np.outer(scales, trust), nearness) @ voters.votes
+    scale = np.interp(voters.total / 2 * _JUST_UNDER, trust_at_scale, scales)
+    scaled: Array = np.minimum(scale * trust, nearness)
+    return scaled
