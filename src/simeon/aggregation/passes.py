@@ -14,11 +14,17 @@ from simeon.arrays.tensors import label, placed
 from simeon.types import Array
 
 _SAMPLE = 1024  # columns from which to guess a good centre
+_WORTH_SAMPLING = 16 * _SAMPLE  # columns, past which a guess costs little beside a second pass
+_MOST_MOVES = 8  # of the centre
+_NEAR_ENOUGH = 100  # the centre's squared distance to the tightest majority, over its squared radius
+_UNDERFLOW = 1e-24  # a mean square of the values, below which float32 loses their products
+_FAR = 1e6  # a squared distance, over the typical one, across which float32 keeps too few digits
 
 
 class Passes:
-    """A round's points: the replies, the anchor if the rule has one, and last the origin.
+    """The passes over a round's points: the replies, the anchor if the rule has one, and last the origin.
 
+    The anchor is the previous aggregate, or None in a first round, when the origin stands in for it.
     Row i of the back end is reply i, and row n is the base model if there is one.
     """
 
@@ -27,147 +33,187 @@ class Passes:
         layout: Layout,
         replies: Sequence[list[Array]],
         base: list[Array] | None,
-        anchored: bool,
+        has_anchor: bool,
         anchor: Array | None,
     ) -> None:
-        self._layout, self._replies, self._base = layout, replies, base
-        rows = [*replies] if base is None else [*replies, base]
-        self._spare = None if anchor is None else layout.vector()
-        if self._spare is not None:  # the anchor is an update, whereas the rows are models
-            self._spare[...] = placed(anchor, layout.device)
-            rows.append(layout.split(self._spare))
-            for part, start in zip(rows[-1], base or [], strict=False):
-                part += start
-        self._rows = layout.rows(rows)
-        origin = self._rows.zero if base is None else len(replies)
-        anchors = [origin if anchor is None else len(rows) - 1] * anchored
-        self._points = np.array([*range(len(replies)), *anchors, origin])
-        self._measured = False
+        self._layout = layout
+        self._replies = replies
+        self._base = base
+        self._anchor_buffer: Array | None = None
+        self._all_rows_screened = False
+        models = [*replies] if base is None else [*replies, base]
+        if anchor is not None:
+            models.append(self._anchor_as_model(anchor))
+        self._rows = layout.rows(models)
+        origin_row = self._rows.zero if base is None else len(replies)
+        point_rows = list(range(len(replies)))
+        if has_anchor:
+            point_rows.append(origin_row if anchor is None else len(models) - 1)
+        self._point_rows = np.array([*point_rows, origin_row])
+
+    def _anchor_as_model(self, anchor: Array) -> list[Array]:
+        """Return the base plus the anchor, which is an update whereas the rows are models."""
+        self._anchor_buffer = self._layout.vector()
+        self._anchor_buffer[...] = placed(anchor, self._layout.device)
+        tensors = self._layout.split(self._anchor_buffer)
+        if self._base is not None:
+            for tensor, base_tensor in zip(tensors, self._base, strict=False):
+                tensor += base_tensor
+        return tensors
 
     def gram(self) -> Gram:
-        rows, centre = self._rows, len(self._points) - 1
-        if self._base is None and rows.width > 16 * _SAMPLE:  # these may be whole models
-            _, centre = self._settle(centre, range(rows.width // 2, rows.width // 2 + _SAMPLE))
-        points, centre = self._settle(centre, None)
-        squares = np.sort(points.diagonal())
-        typical = squares[len(squares) // 2]
-        underflowed = typical < 1e-24 * rows.width
-        # Clipping can bring a distant reply in among whole models, and its digits must hold there.
-        stretched = min(points[-1, -1], squares[-2]) > 1e6 * typical
-        if rows.precision == np.float32 and (underflowed or stretched):
+        """Measure the points' inner products. Raises an UnsoundRowsError for rows with unsound values."""
+        rows = self._rows
+        centre = len(self._point_rows) - 1
+        if self._base is None and rows.width > _WORTH_SAMPLING:  # these may be whole models
+            middle = rows.width // 2
+            _, centre = self._products_about_majority(centre, range(middle, middle + _SAMPLE))
+        products, centre = self._products_about_majority(centre, None)
+        if rows.precision == np.float32 and self._needs_float64(products):
             rows.precision = np.dtype(np.float64)
-            points, _ = self._settle(centre, None)
-        self._measured = True
-        return Gram(points)
+            products, _ = self._products_about_majority(centre, None)
+        self._all_rows_screened = True
+        return Gram(products)
 
-    def _settle(self, centre: int, columns: range | None) -> tuple[Array, int]:
-        """Measure about `centre`, and move it into the majority while it is too far off for precision."""
-        n, count = len(self._replies), len(self._points)
-        for _ in range(8):
+    def _needs_float64(self, products: Array) -> bool:
+        squares = np.sort(products.diagonal())
+        typical = squares[len(squares) // 2]
+        if typical < _UNDERFLOW * self._rows.width:
+            return True
+        # Clipping can bring a distant reply in among whole models, and its digits must hold there.
+        return bool(min(products[-1, -1], squares[-2]) > _FAR * typical)
+
+    def _products_about_majority(self, centre: int, columns: range | None) -> tuple[Array, int]:
+        """Measure about `centre`, and move it into the majority while it is too far off for precision.
+
+        Returns the inner products, and the point that became the centre.
+        """
+        n = len(self._replies)
+        count = len(self._point_rows)
+        for _ in range(_MOST_MOVES):
             others = (np.arange(count) != centre).nonzero()[0]
-            points = np.zeros((count, count))
-            points[others[:, None], others] = self._rows.gram(
-                self._points[others], self._points[centre], columns
+            products = np.zeros((count, count))
+            products[others[:, None], others] = self._rows.gram(
+                self._point_rows[others], self._point_rows[centre], columns
             )
-            radii = majority_radii(squared_distances(points[:n, :n]))
-            best = int(radii.argmin())
-            if points[best, best] <= 100 * radii[best]:
+            radii = majority_radii(squared_distances(products[:n, :n]))
+            most_central = int(radii.argmin())
+            if products[most_central, most_central] <= _NEAR_ENOUGH * radii[most_central]:
                 break
-            centre = best
-        return points, centre
+            centre = most_central
+        return products, centre
 
     def apply(self, plan: Plan) -> tuple[list[Array], dict[int, str]]:
-        """The aggregate's tensors, in the layout's order; and, by row, why a reply was outvoted on one."""
-        layout, replies = self._layout, self._replies
-        out = layout.empty()
-        if isinstance(plan, Weighted):
-            self._sum(plan, out)
-            say = abs(plan.coefficients)
-        else:
-            self._rank(plan, out)
-            say = np.ones(len(replies)) if plan.mixing is None else abs(plan.mixing).sum(0)
-        self._restore_frozen(out, say)
-        seniority = plan.seniority if isinstance(plan, Weighted) else None
-        outvoted: dict[int, str] = {}
-        for i, name in enumerate(layout.names):
-            if i >= layout.floats:
-                start = None if self._base is None else self._base[i]
-                value, strays = vote([reply[i] for reply in replies], start, seniority)
-                out.append(value)
-                for row in strays:
-                    outvoted.setdefault(
-                        row, f"its {label(name)} departs from the majority's, and was outvoted"
-                    )
-            elif is_variance(name) and (out[i] < 0).any():
-                self._mend(i, out[i], say)
-        return out, outvoted
+        """Carry out a plan. Raises an UnsoundRowsError for rows with unsound values.
 
-    def _restore_frozen(self, out: list[Array], say: Array) -> None:
-        """Give back, bit for bit, each float tensor that no reply with a say changed.
+        Returns the aggregate's tensors, in the layout's order; and, by row, why a reply was outvoted on one.
+        """
+        floats = self._layout.empty()
+        seniority = None
+        if isinstance(plan, Weighted):
+            self._weighted_sum(plan, floats)
+            influence = abs(plan.coefficients)
+            seniority = plan.seniority
+        else:
+            self._order_statistic(plan, floats)
+            influence = np.ones(len(self._replies)) if plan.mixing is None else abs(plan.mixing).sum(0)
+        self._restore_frozen(floats, influence)
+        for index, tensor in enumerate(floats):
+            if is_variance(self._layout.names[index]) and (tensor < 0).any():
+                self._mend_variance(index, tensor)
+        integers, outvoted = self._vote_on_integers(seniority)
+        return floats + integers, outvoted
+
+    def _vote_on_integers(self, seniority: Array | None) -> tuple[list[Array], dict[int, str]]:
+        layout = self._layout
+        tensors = []
+        outvoted: dict[int, str] = {}
+        for index in range(layout.floats, len(layout.names)):
+            base_tensor = None if self._base is None else self._base[index]
+            tensor, stray_rows = vote([reply[index] for reply in self._replies], base_tensor, seniority)
+            tensors.append(tensor)
+            for row in stray_rows:
+                reason = f"its {label(layout.names[index])} departs from the majority's, and was outvoted"
+                outvoted.setdefault(row, reason)
+        return tensors, outvoted
+
+    def _restore_frozen(self, floats: list[Array], influence: Array) -> None:
+        """Give back, bit for bit, each float tensor that no reply with any influence changed.
 
         Sums lose the sign of a zero, and a rule that clips or has an anchor moves all tensors alike.
         """
-        heard = [reply for reply, share in zip(self._replies, say, strict=True) if share]
-        if len(heard) < 2:  # one reply cannot show that a tensor is frozen
-            heard = list(self._replies)
-        if self._base is None and len(out) == 1:
+        if self._base is None and len(floats) == 1:
             return  # a lone tensor is the update itself, for the rule to act on
-        original = heard[0] if self._base is None else self._base
-        floats = len(out)
-        glances = zip(first_values(original[:floats]), first_values(heard[-1][:floats]), strict=True)
-        for i, (before, after) in enumerate(glances):
-            if before != after or is_copy(out[i], original[i]):
+        replies = [reply for reply, share in zip(self._replies, influence, strict=True) if share]
+        if len(replies) < 2:  # one reply cannot show that a tensor is frozen
+            replies = list(self._replies)
+        original = replies[0] if self._base is None else self._base
+        # A first value is enough to tell most trained tensors.
+        original_values = first_values(original[: len(floats)])
+        reply_values = first_values(replies[-1][: len(floats)])
+        for index, (before, after) in enumerate(zip(original_values, reply_values, strict=True)):
+            if before != after or is_copy(floats[index], original[index]):
                 continue
-            if all(is_copy(reply[i], original[i]) for reply in heard):
-                out[i][...] = original[i]
+            if all(is_copy(reply[index], original[index]) for reply in replies):
+                floats[index][...] = original[index]
 
-    def _affine(self, coefficients: Array) -> Array:
-        """Coefficients over the updates, as shares of every point."""
-        shares = np.zeros((*coefficients.shape[:-1], len(self._points)))
+    def _point_shares(self, coefficients: Array) -> Array:
+        """Return coefficients over the updates as shares of every point, the origin taking the rest."""
+        shares = np.zeros((*coefficients.shape[:-1], len(self._point_rows)))
         shares[..., : coefficients.shape[-1]] = coefficients
         shares[..., -1] = remainder(coefficients)
         return shares
 
-    def _sum(self, plan: Weighted, out: list[Array]) -> None:
-        shares = self._affine(np.append(plan.coefficients, plan.anchor) if plan.anchor else plan.coefficients)
+    def _weighted_sum(self, plan: Weighted, out: list[Array]) -> None:
+        coefficients = np.append(plan.coefficients, plan.anchor) if plan.anchor else plan.coefficients
+        shares = self._point_shares(coefficients)
         self._screen_unread(shares != 0)
         # About the heaviest point, so that one chosen update, or many equal ones, come back exactly.
-        self._rows.weighted_sum(self._points, self._points[shares.argmax()], shares, out)
+        self._rows.weighted_sum(self._point_rows, self._point_rows[shares.argmax()], shares, out)
 
-    def _rank(self, plan: Ranked, out: list[Array]) -> None:
-        n, rows = len(self._replies), self._rows
-        shares = None if plan.mixing is None else self._affine(plan.mixing)
-        used = np.arange(len(self._points)) < n if shares is None else abs(shares).sum(0) > 0
-        self._screen_unread(used)
-        if shares is None:
-            rows.order_statistic(self._points[used], rows.zero, None, plan.keep, plan.nearest, out)
-        elif np.count_nonzero(shares) == len(shares):  # a selection, with nothing to multiply
-            rows.order_statistic(
-                self._points[shares.argmax(1)], rows.zero, None, plan.keep, plan.nearest, out
-            )
+    def _order_statistic(self, plan: Ranked, out: list[Array]) -> None:
+        centre_row = self._rows.zero
+        mixing = None
+        if plan.mixing is None:
+            is_read = np.arange(len(self._point_rows)) < len(self._replies)
+            ranked_rows = self._point_rows[is_read]
         else:
-            centre = self._points[shares.sum(0).argmax()]
-            rows.order_statistic(self._points[used], centre, shares[:, used], plan.keep, plan.nearest, out)
+            shares = self._point_shares(plan.mixing)
+            is_read = abs(shares).sum(0) > 0
+            if np.count_nonzero(shares) == len(shares):  # a selection, with nothing to multiply
+                ranked_rows = self._point_rows[shares.argmax(1)]
+            else:
+                ranked_rows = self._point_rows[is_read]
+                centre_row = self._point_rows[shares.sum(0).argmax()]
+                mixing = shares[:, is_read]
+        self._screen_unread(is_read)
+        self._rows.order_statistic(ranked_rows, centre_row, mixing, plan.keep, plan.nearest, out)
 
-    def _screen_unread(self, used: Array) -> None:
+    def _screen_unread(self, is_read: Array) -> None:
         """Look at the rows that no pass would, so that their faults are named under every rule."""
-        if not self._measured and len(unread := self._points[~used & (self._points != self._rows.zero)]):
-            self._rows.gram(unread, self._rows.zero)
+        if self._all_rows_screened:
+            return
+        unread_rows = self._point_rows[~is_read & (self._point_rows != self._rows.zero)]
+        if len(unread_rows):
+            self._rows.gram(unread_rows, self._rows.zero)
 
-    def _mend(self, index: int, variance: Array, say: Array) -> None:
-        sent = [reply[index] for reply in self._replies]
+    def _mend_variance(self, index: int, variance: Array) -> None:
+        """Replace the negative values of the aggregate's running variance at that index."""
         if self._base is not None:
             if not is_copy(variance, self._base[index]):
                 mend_variance(variance, self._base[index])
-        elif sum(bool(part.min() >= 0) for part in sent) > len(sent) / 2:
-            # Without a base these may be changes, which can be negative. Here most sent variances.
-            mend_variance(variance, weighted_median(sent, np.ones_like(say)))
+            return
+        # Without a base these may be changes, which can be negative. Mend only if most sent variances.
+        tensors = [reply[index] for reply in self._replies]
+        variance_count = sum(bool(tensor.min() >= 0) for tensor in tensors)
+        if variance_count > len(tensors) / 2:
+            mend_variance(variance, weighted_median(tensors, np.ones(len(tensors))))
 
-    def update(self, aggregate: list[Array]) -> Array:
-        """The next anchor: the aggregate less the base. It overwrites this round's, so call it last."""
-        vector = self._layout.vector() if self._spare is None else self._spare
-        for i, part in enumerate(self._layout.split(vector)):
-            part[...] = aggregate[i]
+    def next_anchor(self, aggregate: list[Array]) -> Array:
+        """Return the aggregate less the base, as one vector. It overwrites the anchor, so call it last."""
+        vector = self._layout.vector() if self._anchor_buffer is None else self._anchor_buffer
+        for index, tensor in enumerate(self._layout.split(vector)):
+            tensor[...] = aggregate[index]
             if self._base is not None:
-                part -= self._base[i]
+                tensor -= self._base[index]
         return vector
