@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from stage import Stage
 from support import federation
 
@@ -45,6 +45,14 @@ def test_a_helper_records_no_more_than_that_a_banned_site_was_absent(mode, recor
         view = stored_json(stage.stores[helper], "view")
         assert view["rejected"] == recorded
         assert "s3" not in view["weights"] | view["reasons"]
+
+
+def test_a_repeated_release_does_not_claim_that_a_later_ban_took_effect():
+    stage = Stage(UPDATES, "committee", clip=64.0)
+    first = stage.run()
+    repeated = stage.run(banned=["s3"])
+    assert_array_equal(repeated.value["w"], first.value["w"])
+    assert repeated.rejected == {"s3": "after its update was counted, it is banned"}
 
 
 def test_under_central_noise_a_ban_is_reported_and_nothing_else_is():

@@ -41,4 +41,8 @@ class Committee(AggregationProtocol):
         layout = Layout.of(model)
         release = CommitteeRound(self.session, channel, list(cohort), model, layout).run()
         rejected = release.faults | channel.rejected
+        for site in cohort:
+            # Holders only repeat a sum that they have released, so a ban made since then comes too late.
+            if site in channel.banned and site not in release.faults:
+                rejected[site] = f"after its update was counted, {rejected[site]}"
         return result_of_update(model, layout, release.update, rejected, store, release.note)
