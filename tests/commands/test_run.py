@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from simeon.attacks import Noise
 from simeon.experiment.files import read_experiment, shipped
 from simeon.federation import recorder
 from simeon.federation.record import Record
@@ -156,7 +155,7 @@ def test_a_label_stays_text(command):
 
 def test_a_change_drops_the_settings_that_it_makes_meaningless():
     experiment = read_experiment(shipped()["demo"], ["attack.name=noise", "training.epochs=2"])
-    assert (experiment.attack, experiment.training.steps) == (Noise(), None)
+    assert (experiment.attack, experiment.training.steps) == ({"name": "noise"}, None)
 
 
 def test_the_report_opens_with_who_was_distrusted(command):

@@ -16,6 +16,7 @@ from simeon.experiment.classification import (
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
 from simeon.federation.task import Context, Task
+from simeon.simulation.attacks.choice import with_attack
 from simeon.simulation.attacks.poisoning import poisoned, poisoned_task
 
 
@@ -32,7 +33,7 @@ def jobs_of(workload):
 
 def test_only_the_attackers_train_on_poison_whether_together_or_alone():
     settings = experiment(attack="label-flip", attackers={"count": 1}, training={"epochs": 3})
-    workload = poisoned(classifier_workload(settings), settings.attack)
+    workload = poisoned(classifier_workload(settings), with_attack(settings).attack)
     task = workload.task
     model = task.initial(0)
     together = list(task.train_together(model, jobs_of(workload)))
@@ -46,7 +47,7 @@ def test_only_the_attackers_train_on_poison_whether_together_or_alone():
 
 def test_a_backdoor_is_measured():
     settings = experiment(attack={"name": "backdoor", "size": 2}, attackers={"count": 1})
-    workload = poisoned(classifier_workload(settings), settings.attack)
+    workload = poisoned(classifier_workload(settings), with_attack(settings).attack)
     honest, *_, attacker = workload.task.train_together(workload.task.initial(0), jobs_of(workload))
     assert workload.task.evaluate(honest, workload.test)["backdoor"] < 0.3
     assert workload.task.evaluate(attacker, workload.test)["backdoor"] > 0.9

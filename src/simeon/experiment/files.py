@@ -16,12 +16,13 @@ from simeon.validation import validate
 
 
 def shipped() -> dict[str, Path]:
-    """The example files that come with Simeon, by name."""
+    """Return the example files that come with Simeon, by name."""
     folder = Path(str(resources.files("simeon.experiment"))) / "examples"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def parse_table(content: bytes, path: Path) -> dict[str, Any]:
+    """Return the TOML in `content`. Raises a FileError, which names the path, if it is none."""
     try:
         return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -31,26 +32,28 @@ def parse_table(content: bytes, path: Path) -> dict[str, Any]:
 
 
 def locate(file: Path, folder: Path = Path()) -> Path:
-    """A file of the user's, or else the example of that name."""
+    """Return a file of the user's, or else the example of that name."""
     return folder / file if (folder / file).is_file() else shipped().get(str(file), folder / file)
 
 
 def read_table(path: Path, depth: int = 0) -> dict[str, Any]:
-    """A file's settings, laid over those of the file that it `extends`."""
+    """Return a file's settings, laid over those of the file that it `extends`."""
     table = anchored(parse_table(read_bytes(path, MAX_SETTINGS_BYTES), path), path.parent)
-    if (parent := table.pop("extends", None)) is None:
+    parent = table.pop("extends", None)
+    if parent is None:
         return table
     if not isinstance(parent, str) or depth >= MAX_EXTENDS:
         raise SettingError(f"{path}: extends must name a file or an example, at most {MAX_EXTENDS} deep")
     inherited = read_table(locate(Path(parent), path.parent), depth + 1)
-    if isinstance(grid := table.get("sweep"), dict) and isinstance(inherited.get("sweep"), dict):
+    grid = table.get("sweep")
+    if isinstance(grid, dict) and isinstance(inherited.get("sweep"), dict):
         # An axis of the grid is replaced whole, as a list is.
         inherited["sweep"] = {axis: values for axis, values in inherited["sweep"].items() if axis not in grid}
     return merged(inherited, table)
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, table by table, less what the changes make meaningless."""
+    """Return `base` with `changes` laid over it, table by table, less what the changes make meaningless."""
     if "name" in base and changes.get("name", base["name"]) != base["name"]:  # another attack or data set
         base = {key: value for key, value in base.items() if key in PARTITION_KEYS}
     if {"steps", "epochs"} & changes.keys():
@@ -63,7 +66,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """Settings from `key=value` strings. A value that is not TOML is taken as text."""
+    """Return the settings in `key=value` strings. A value that is not TOML is taken as text."""
     changes: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -80,11 +83,12 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def anchored(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """With the paths in it made absolute, from `folder`."""
+    """Return the table with its paths made absolute, from `folder`."""
     result = dict(table)
     for section, key in PATH_KEYS:
-        if isinstance(result.get(section), dict) and isinstance(value := result[section].get(key), str):
-            result[section] = {**result[section], key: str(folder.absolute() / Path(value).expanduser())}
+        part = result.get(section)
+        if isinstance(part, dict) and isinstance(part.get(key), str):
+            result[section] = {**part, key: str(folder.absolute() / Path(part[key]).expanduser())}
     for key in ("task", "start"):
         if isinstance(result.get(key), str):
             result[key] = str(folder.absolute() / Path(result[key]).expanduser())
@@ -95,6 +99,7 @@ def anchored(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def read_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
+    """Return the experiment in a file, with `key=value` changes. Raises a SettingError or a FileError."""
     table = read_table(path)
     if "sweep" in table:
         raise SettingError(f"{path} is a sweep: give it to `simeon sweep`")

@@ -23,7 +23,7 @@ CODE = "the loaded modules' checksum"
 
 
 def identity(experiment: Experiment) -> dict[str, Any]:
-    """An experiment's settings, in which the user's files and modules count by content, not by place.
+    """Return an experiment's settings, in which the user's files and modules count by content, not by place.
 
     What a factory or a folder of images yields is known only by loading it: see `simulation.fingerprint`.
     """
@@ -137,7 +137,7 @@ def _described(path: Path) -> str:
 
 @cache
 def _digest(path: Path, stamp: tuple[int, ...]) -> str:
-    """Of a file's bytes, or of the names and sizes in a folder of images."""
+    """Return a digest of a file's bytes, or of the names and sizes in a folder of images."""
     if not path.is_dir():
         return digest_of(path)
     try:

@@ -17,7 +17,6 @@ from pydantic import (
 
 from simeon.aggregation.rules.base import Rule
 from simeon.aggregation.rules.names import resolve, title
-from simeon.attacks import AnyAttack
 from simeon.errors import SettingError
 from simeon.experiment.sites import sites_table
 from simeon.federation.client import ClientConfig
@@ -35,7 +34,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=0, le=MAX_POPULATION)]
 
 
-def _named(value: Any) -> Any:
+def as_named_table(value: Any) -> Any:
+    """Return a bare name as a table that has only that name, and anything else as it is."""
     return {"name": value} if isinstance(value, str) else value
 
 
@@ -55,24 +55,26 @@ class RuleChoice(Settings):
 
     @property
     def shown(self) -> str:
+        """The name that reports and folders have for it."""
         settings = self.model_dump(exclude={"name", "label"}, exclude_none=True)
         return self.label or " ".join([self.name, *(f"{key}={value}" for key, value in settings.items())])
 
     def build(self, attackers: int) -> Rule:
-        """A rule that must be told f is told the truth, unless the file says otherwise."""
+        """Return the rule. One that must be told f is told the truth, unless the file says otherwise."""
         return resolve(self.name, attackers if self.f is None else self.f, self.model_extra)
 
 
 Rules = Annotated[
-    list[Annotated[RuleChoice, BeforeValidator(_named)]], BeforeValidator(_listed), Field(min_length=1)
+    list[Annotated[RuleChoice, BeforeValidator(as_named_table)]],
+    BeforeValidator(_listed),
+    Field(min_length=1),
 ]
-AttackChoice = Annotated[AnyAttack, Field(discriminator="name"), BeforeValidator(_named)]
-
-
 PATH_KEYS = ("data", "path"), ("data", "public"), ("model", "factory")
 
 
 class Clients(Settings):
+    """The [clients] table: how many sites there are, and how they take part."""
+
     count: Annotated[Count, Field(ge=2)] = 20
     per_round: Annotated[int, Field(ge=2, le=MAX_CLIENTS)] | None = None
     dropout: Fraction = 0.0
@@ -102,6 +104,8 @@ class Schedule(Settings):
 
 
 class Attackers(Schedule):
+    """The [attackers] table: which sites are malicious, and when."""
+
     count: Count = 0
     sites: list[str] = []
     sybils: Count = 0
@@ -117,6 +121,8 @@ class Attackers(Schedule):
 
 
 class Experiment(Settings):
+    """A whole experiment, for a simulation or a real federation."""
+
     seed: NonNegativeInt = 0
     rounds: int = Field(40, gt=0, le=MAX_ROUNDS)
     evaluate_every: PositiveInt = 1
@@ -137,7 +143,8 @@ class Experiment(Settings):
     clients: Clients = Clients()
     privacy: Privacy = Privacy()
     attackers: Attackers = Attackers()
-    attack: AttackChoice | None = None
+    attack: Annotated[Any, BeforeValidator(as_named_table)] = None
+    """A table, which only the simulation and a drill can read; or the Attack that they have made of it."""
 
     @property
     def population(self) -> int:
@@ -153,15 +160,16 @@ class Experiment(Settings):
     @property
     def cohort(self) -> int:
         """How many clients a round has, at least."""
-        founders = self.clients.count - self.attackers.absent * self.attackers.count
+        founders = self.clients.count - (self.attackers.count if self.attackers.absent else 0)
         return min(self.clients.per_round or founders, founders)
 
     def under(self, rule: RuleChoice) -> "Experiment":
-        """With that rule's own privacy mode, if it has one."""
+        """Return the experiment with that rule's own privacy mode, if it has one."""
         privacy = self.privacy.model_copy(update={"mode": rule.mode}) if rule.mode else self.privacy
         return self.model_copy(update={"privacy": privacy})
 
     def session(self, rule: RuleChoice, sizes: Mapping[str, float]) -> Session:
+        """Return what the parties agree on under that rule. `sizes` count only if they are declared."""
         declared = sizes if self.clients.declare_sizes else {}
         return Session(self.privacy, rule.build(self.f), self.cohort, self.rounds, sizes=declared)
 
@@ -189,16 +197,19 @@ class Experiment(Settings):
         )
 
     def for_sites(self, sites: int) -> "Experiment":
-        """For data that says which site each example is from: one client a site."""
+        """Return the experiment for data that comes in so many sites. Raises a SettingError if it cannot."""
         founders = sites - self.clients.late - self.attackers.sybils
         if ("count" in self.clients.model_fields_set and self.clients.count != founders) or founders < 2:
             raise SettingError(
                 f"the data has {sites} sites, and the experiment has {self.population} clients"
             )
-        if given := [key for key in PARTITION_KEYS if getattr(self.data, key) != getattr(Data(), key)]:
-            raise SettingError(f"the data has its own sites, so it takes no {given[0]}")
+        for key in PARTITION_KEYS:
+            if getattr(self.data, key) != getattr(Data(), key):
+                raise SettingError(f"the data has its own sites, so it takes no {key}")
         fitted = self.model_copy(update={"clients": self.clients.model_copy(update={"count": founders})})
-        return fitted._checked()
+        fitted._check_population()
+        fitted._check_rules()
+        return fitted
 
     @model_validator(mode="before")
     @classmethod
@@ -219,8 +230,14 @@ class Experiment(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         Goal.declared(self.maximize, self.minimize)
+        self._check_task()
+        self._check_population()
+        self._check_rules()
+        return self
+
+    def _check_task(self) -> None:
         if self.task is None:
-            for key in sorted({"sites", "options", "test"} & self.model_fields_set):
+            for key in ("sites", "options", "test"):
                 if getattr(self, key):
                     raise SettingError(f'{key} does nothing without task = "file.py:name"')
         else:
@@ -229,10 +246,10 @@ class Experiment(Settings):
                     raise SettingError(
                         f"[{key}] is for the built-in classifiers, and does nothing with a task"
                     )
-        return self._checked()
 
-    def _checked(self) -> Self:
-        clients, attackers = self.clients, self.attackers
+    def _check_population(self) -> None:
+        clients = self.clients
+        attackers = self.attackers
         if attackers.count >= clients.count:
             raise SettingError(f"attackers.count must leave one of the {clients.count} clients honest")
         if clients.noisier > clients.count - attackers.count or (clients.noisier and not clients.noise):
@@ -247,8 +264,6 @@ class Experiment(Settings):
             raise SettingError("attackers.stop must come after attackers.start")
         if (clients.per_round or self.population) > MAX_CLIENTS:
             raise SettingError(f"a round may have at most {MAX_CLIENTS:,} clients: set clients.per_round")
-        if len({choice.shown for choice in self.rules}) < len(self.rules):
-            raise SettingError("a rule is listed twice")
         if self.privacy.dp and self.data.reshard:
             raise SettingError(
                 "data.reshard moves records between sites, so no site's ledger could count them"
@@ -257,10 +272,14 @@ class Experiment(Settings):
             raise SettingError(
                 'attackers.rename_every needs the mode "clear": in the others, every key is in a roster'
             )
+
+    def _check_rules(self) -> None:
+        if len({choice.shown for choice in self.rules}) < len(self.rules):
+            raise SettingError("a rule is listed twice")
         for choice in self.rules:
-            if (rule := choice.build(self.f)).quorum > self.cohort:
+            rule = choice.build(self.f)
+            if rule.quorum > self.cohort:
                 raise SettingError(
                     f"{title(rule)} needs {rule.quorum} clients a round, and there are {self.cohort}"
                 )
-            soundness.check(self.under(choice).privacy, rule, self.cohort, clients.declare_sizes)
-        return self
+            soundness.check(self.under(choice).privacy, rule, self.cohort, self.clients.declare_sizes)

@@ -15,9 +15,10 @@ from simeon.attacks import Scaled
 from simeon.errors import SettingError, unknown
 from simeon.experiment.files import anchored, merged, parse_overrides, read_table
 from simeon.experiment.identity import identity
-from simeon.experiment.schema import AttackChoice, Attackers, Experiment, Rules, Schedule
+from simeon.experiment.schema import Attackers, Experiment, Rules, Schedule
 from simeon.limits import MAX_CELLS
 from simeon.settings import Settings
+from simeon.simulation.attacks.choice import AttackChoice
 from simeon.validation import validate
 
 CONTROL = "control"

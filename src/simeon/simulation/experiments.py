@@ -9,6 +9,7 @@ from simeon.experiment.runs import RuleRun, run_experiment
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.extras import require
 from simeon.federation.record import Record, Round
+from simeon.simulation.attacks.choice import with_attack
 from simeon.simulation.attacks.poisoning import poisoned
 from simeon.simulation.fingerprint import fingerprint, forget_loaded
 from simeon.simulation.simulation import Simulation
@@ -16,7 +17,7 @@ from simeon.simulation.simulation import Simulation
 
 def simulation_of(experiment: Experiment, rule: RuleChoice) -> RuleRun:
     """Load the experiment's task and data, and return its run under that rule, ready to start."""
-    experiment = experiment.under(rule)
+    experiment = with_attack(experiment).under(rule)
     if experiment.task is None:
         workload = require("simeon.experiment.classification", "lab").classifier_workload(experiment)
     else:
@@ -32,6 +33,7 @@ def run_simulation(
     announce: Callable[[str], None] = lambda _: None,
 ) -> list[Record]:
     """Simulate the experiment under each of its rules, going on from what the folder holds of it."""
+    experiment = with_attack(experiment)
     forget_loaded()
     whole_identity = identity(experiment) | fingerprint(experiment)
     return run_experiment(

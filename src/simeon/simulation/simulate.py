@@ -27,6 +27,7 @@ from simeon.federation.task import Task
 from simeon.federation.task_runner import TaskRunner, check_is_task
 from simeon.privacy.settings import Mode, Noise, Privacy
 from simeon.simulation.attacks.base import Attack
+from simeon.simulation.attacks.choice import with_attack
 from simeon.simulation.attacks.poisoning import poisoned
 from simeon.simulation.results import Progress, Run
 from simeon.simulation.simulation import Simulation
@@ -130,7 +131,7 @@ def simulate(
     if attack is not None and not _names(attackers) and "attackers" not in settings:
         raise SettingError('an attack needs attackers, as in attackers=["west"]')
     table = merged(_given(table), settings) | {"sites": {name: name for name in data}}
-    experiment = validate(Experiment, table, "simulate").for_sites(len(data))
+    experiment = with_attack(validate(Experiment, table, "simulate"), "simulate").for_sites(len(data))
     roster = Roster(experiment, list(data))
     if sizes is not None:
         sizes = Aggregator(sizes=sizes).sizes

@@ -14,14 +14,14 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def is_users(path: Path) -> bool:
-    """Whether a file or folder is outside the standard library, installed packages and Simeon."""
+    """Return whether a file or folder is outside the standard library, installed packages and Simeon."""
     real = path.resolve()
     libraries = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
     return _INSTALLED.isdisjoint(real.parts) and not any(real.is_relative_to(p.resolve()) for p in libraries)
 
 
 def imported_files(script: Path) -> dict[str, Path]:
-    """By module name, the source of all that the script imports, directly or not.
+    """Return, by module name, the source of all that the script imports, directly or not.
 
     The standard library, installed packages and Simeon are left out.
     """
@@ -40,7 +40,7 @@ def imported_files(script: Path) -> dict[str, Path]:
 
 @lru_cache(maxsize=1024)
 def _imports(file: Path, package: str, stamp: tuple[int, ...]) -> list[str]:
-    """The full names in a file's import statements, wherever they stand. Some may not be modules."""
+    """Return the full names in a file's import statements, wherever they stand. Some may not be modules."""
     try:
         tree = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError):  # running the file will say what is wrong
@@ -56,7 +56,7 @@ def _imports(file: Path, package: str, stamp: tuple[int, ...]) -> list[str]:
 
 
 def _sources(name: str, folders: list[str]) -> Iterator[tuple[str, Path]]:
-    """The name and source of each package on the way to a module, and of the module."""
+    """Yield the name and source of each package on the way to a module, and of the module."""
     parts = name.split(".")
     if parts[0] == "simeon" or parts[0] in sys.stdlib_module_names:
         return

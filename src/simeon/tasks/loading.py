@@ -1,4 +1,4 @@
-"""The user's own code, named in an experiment as `file.py:function`."""
+"""Load the user's own code, a task or a factory, which an experiment names as `file.py:name`."""
 
 import importlib.util
 import random
@@ -29,13 +29,13 @@ class _Loaded:
     """To `sys.path`, by us or by the user's code."""
 
     def serves(self, script: Path) -> bool:
-        """Whether nothing loaded has been edited since, or is another folder's module of the same name."""
+        """Return whether all that is loaded is from the script's folder, and has not been edited since."""
         return all(file.parent == script.parent for file in self.modules) and all(
             file.exists() and stamp_of(file) == stamp for file, stamp in self.stamps.items()
         )
 
     def own_modules(self) -> list[str]:
-        """The names of the user's modules and packages that were imported since."""
+        """Return the names of the user's modules and packages that were imported since."""
         if not self.modules:
             return []
         folders = {script.parent for script in self.modules}
@@ -58,7 +58,7 @@ def _file_of(module: object) -> Path:
 
 @contextmanager
 def watching_imports() -> Iterator[set[Path]]:
-    """Yields a set that, after the block, has the files of the user's modules that were loaded in it.
+    """Yield a set that, after the block, has the files of the user's modules that were loaded in it.
 
     They are unloaded with the factories, whichever way they were found.
     """
@@ -80,11 +80,12 @@ def watching_imports() -> Iterator[set[Path]]:
 
 
 def is_users_file(file: Path) -> bool:
+    """Return whether the file exists, and is neither a library's nor Simeon's."""
     return file.is_file() and is_users(file)
 
 
 def _is_users_module(name: str, module: object) -> bool:
-    """Not `__main__` under another name, nor code that torch or another library writes as it goes."""
+    """Return whether it is the user's: not `__main__` under another name, nor code that a library wrote."""
     if name.startswith(("__", "_remote_module")) or not is_users_file(_file_of(module)):
         return False
     package = _file_of(sys.modules.get(name.partition(".")[0]))
@@ -124,7 +125,8 @@ def _module(script: Path) -> ModuleType:
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = _loaded.modules[script] = module
+    sys.modules[spec.name] = module
+    _loaded.modules[script] = module
     try:
         with watching_imports():
             spec.loader.exec_module(module)
