@@ -1,1 +1,1 @@
-"""Records → HTML, figures and CSV."""
+"""Turn the records of runs and sweeps into pages, figures and CSV files."""

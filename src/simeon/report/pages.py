@@ -5,20 +5,23 @@ from typing import Any
 
 import jinja2
 
+from simeon.report.formatting import figure, percent
 from simeon.storage import write_text
 
 REPORT_FILE = "report.html"
 
 
-def percent(share: float | None) -> str:
-    return "–" if share is None else f"{share:.1%}"
-
-
 def write_page(folder: Path, template: str, **values: Any) -> Path:
+    """Write the template, filled with the values, as the folder's report. Return the report's path."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("simeon.report"), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("simeon.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters["percent"] = percent
+    environment.globals["figure"] = figure
     place = folder.resolve()
     title = place.parent.name if place.name == "run" else place.name  # a federation's, or a holder's
     page = environment.get_template(template).render(title=title, **values)

@@ -1,169 +1,131 @@
 """The report of one experiment: did training work, and who was trusted?"""
 
 import json
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 from simeon.errors import FileError
-from simeon.federation.metrics import SPREADS
-from simeon.federation.record import Record, Round
+from simeon.federation.goal import Goal
+from simeon.federation.record import Record
 from simeon.federation.recorder import RECORD_FILE
 from simeon.privacy.soundness import IN_THE_CLEAR
 from simeon.report import figures
-from simeon.report.pages import percent, write_page
+from simeon.report.pages import write_page
+from simeon.report.sites import MAX_METRICS, SiteTables, Suspect, find_suspects
+from simeon.report.summary import Summary, main_goal, shown_metrics, worst_site_by_round
 
-_MAX_LISTED = 200
-_MAX_MEASURES = 8
-_LABELS = {
-    "accuracy": "test accuracy",
-    "backdoor": "backdoor success",
-    "unseen": "backdoor on unseen images",
-    "public accuracy": "accuracy on public examples",
-    "tuned": "accuracy when fine-tuned",
+_CLASSIFIER_LABELS = {
+    "accuracy": "Test accuracy",
+    "backdoor": "Backdoor success",
+    "unseen": "Backdoor on unseen images",
+    "public accuracy": "Accuracy on public examples",
+    "tuned": "Accuracy when fine-tuned",
 }
 
 
 @dataclass(frozen=True)
-class Suspect:
-    client: str
-    attacker: bool
-    rounds: int
-    of: int
-    weight: float | None
-    """Its mean weight, where an equal share is one."""
-    reason: str
+class _Run:
+    """All that the page shows of the run under one rule."""
 
-    @property
-    def often(self) -> bool:
-        return self.rounds > self.of / 4
-
-
-def suspects(record: Record) -> list[Suspect]:
-    """The clients that were left out or marked down, most often first, each with its last reason."""
-    counts: Counter[str] = Counter()
-    seen: Counter[str] = Counter()
-    reasons: dict[str, str] = {}
-    weights = defaultdict(list)
-    for entry in record.rounds:
-        reasons |= entry.reasons | entry.rejected
-        counts.update([*entry.reasons, *entry.rejected])
-        seen.update({*entry.weights, *entry.rejected} if entry.weights else ())
-        for client, weight in (entry.weights or {}).items():
-            weights[client].append(weight * len(entry.weights or ()))
-    hidden = sum(not entry.weights for entry in record.rounds)  # rounds that do not say who took part
-    attackers = {client for entry in record.rounds for client in entry.attackers}
-    return [
-        Suspect(
-            c,
-            c in attackers,
-            count,
-            seen[c] + hidden,
-            fmean(weights[c]) if c in weights else None,
-            reasons[c],
-        )
-        for c, count in counts.most_common(_MAX_LISTED)
-    ]
-
-
-@dataclass(frozen=True)
-class SiteScores:
-    round: int | None
-    """The round whose model they measure; None after fine-tuning."""
-    figures: Mapping[str, float | None]
-
-
-def site_scores(record: Record) -> dict[str, SiteScores]:
-    """Each site's latest figures: from fine-tuning, or else as it reported them."""
-    latest: dict[str, SiteScores] = {}
-    for entry in record.rounds:
-        latest |= {site: SiteScores(entry.number, scores) for site, scores in entry.sites.items()}
-    for site, scores in record.header.get("sites", {}).items():
-        latest[site] = SiteScores(None, {"accuracy": scores["global"], "tuned": scores["tuned"]})
-    return dict(sorted(latest.items())[:_MAX_LISTED])
-
-
-def last_assessed(record: Record) -> Round | None:
-    """The last round whose model the sites measured."""
-    return next((entry for entry in reversed(record.rounds) if any(entry.sites.values())), None)
-
-
-def ranked_sites(entry: Round) -> dict[str, list[tuple[float, str]]]:
-    """By metric, each site's figure and name, lowest first."""
-    ranked = defaultdict(list)
-    for site, scores in entry.sites.items():
-        for name, value in scores.items():
-            ranked[name].append((value, site))
-    return {name: sorted(ranked[name]) for name in list(ranked)[:_MAX_MEASURES]}
-
-
-def unbelieved(record: Record) -> dict[str, tuple[int, str]]:
-    """The sites whose metrics were left out, each with the last round of that and its reason."""
-    found = {site: (entry.number, why) for entry in record.rounds for site, why in entry.unbelieved.items()}
-    return dict(sorted(found.items())[:_MAX_LISTED])
-
-
-def _measures(records: Sequence[Record]) -> list[str]:
-    """The metrics that get a column and a chart. Their spread across sites has a table of its own."""
-    rounds = [entry for record in records for entry in record.rounds]
-    reported = {name for entry in rounds for scores in entry.sites.values() for name in scores}
-    spreads = {f"{kind} {name}" for kind in SPREADS for name in reported} - reported
-    names = dict.fromkeys(name for entry in rounds for name in entry.metrics)
-    return [name for name in names if name not in spreads][:_MAX_MEASURES]
-
-
-def _figure(name: str, value: float | None) -> str:
-    share = name in _LABELS or ("acc" in name.lower() and 0 <= (value or 0) <= 1)
-    return percent(value) if share or value is None else f"{value:.4g}"
+    record: Record
+    summary: Summary
+    suspects: list[Suspect]
+    sites: SiteTables
+    weights_image: str | None
 
 
 def read_records(folder: Path) -> list[Record]:
+    """Return the record of each rule's run in the folder. Raises a FileError if one is damaged, or none is."""
     records = []
     for path in sorted(folder.glob(f"*/{RECORD_FILE}")):
-        records.append(Record.read(path))
-        if not isinstance(records[-1].header.get("rule"), str):
+        record = Record.read(path)
+        if not isinstance(record.header.get("rule"), str):
             raise FileError(f"the run record {path} is damaged: its header names no rule")
+        records.append(record)
     if not records:
         raise FileError(f"{folder} holds no run and no sweep")
     return records
 
 
 def write_run_report(folder: Path, records: Sequence[Record]) -> Path:
-    curves, maps = {}, {}
-    measures = _measures(records)
-    with figures.styled():
-        for metric in measures:
-            figure, label = figures.new(8, 3), _LABELS.get(metric, metric)[:80]
-            lines = {r.header["rule"]: curve for r in records if (curve := r.curve(metric))}
-            figures.draw_curves(figure.subplots(), lines, label)
-            curves[label] = figures.embedded(figure)
-        for record in records:
-            if any(entry.weights for entry in record.rounds):
-                figure = figures.new(8, figures.weights_height(record))
-                figures.draw_weights(figure.subplots(), record)
-                maps[record.header["rule"]] = figures.embedded(figure)
-    privacy: dict[tuple[str, ...], list[str]] = {}
-    for record in records:
-        stated = tuple(record.header.get("privacy", [IN_THE_CLEAR]))
-        privacy.setdefault(stated, []).append(record.header["rule"])
+    """Write the report of an experiment's runs, one for each rule, into the folder. Return its path."""
     experiment = records[0].header.get("experiment")
+    goal = main_goal(records)
+    metrics = shown_metrics(records, MAX_METRICS)
+    # A task's metrics are shown under the names that its author gave them.
+    labels = {} if experiment and experiment.get("task") else _CLASSIFIER_LABELS
+    runs = []
+    charts = {}
+    with figures.styled():
+        for metric in metrics:
+            if any(record.curve(metric) for record in records):
+                charts[metric] = _draw_metric(records, metric, labels.get(metric, metric), goal)
+        for record in records:
+            image = _draw_weights(record)
+            runs.append(_Run(record, Summary.of(record), find_suspects(record), SiteTables.of(record), image))
     return write_page(
         folder,
         "run.html",
-        records=records,
-        curves=curves,
-        privacy=privacy,
-        measures=measures,
-        labels=_LABELS,
-        figure=_figure,
-        site_scores=site_scores,
-        last_assessed=last_assessed,
-        ranked_sites=ranked_sites,
-        unbelieved=unbelieved,
-        maps=maps,
-        suspects=suspects,
+        runs=runs,
+        goal=goal,
+        metrics=metrics,
+        labels=labels,
+        charts=charts,
+        privacy=_rules_by_statement(records),
         experiment=experiment,
+        setting=_describe(experiment) if experiment else None,
         settings=json.dumps(experiment, indent=2, ensure_ascii=False),
     )
+
+
+def _draw_metric(records: Sequence[Record], metric: str, label: str, goal: Goal | None) -> str:
+    """Return the chart of a metric under each rule. That of the main metric has the worst site's too."""
+    curves = {}
+    worst_sites = {}
+    for record in records:
+        rule = record.header["rule"]
+        curve = record.curve(metric)
+        if curve:
+            curves[rule] = curve
+        if curve and goal is not None and metric == goal.metric:
+            worst_sites[rule] = {worst.round: worst.value for worst in worst_site_by_round(record, goal)}
+    figure = figures.new(8, 3)
+    figures.draw_curves(figure.subplots(), curves, metric, label, worst_sites)
+    return figures.embedded(figure)
+
+
+def _draw_weights(record: Record) -> str | None:
+    if not any(entry.weights for entry in record.rounds):
+        return None
+    figure = figures.new(8, figures.weights_height(record))
+    figures.draw_weights(figure.subplots(), record)
+    return figures.embedded(figure)
+
+
+def _rules_by_statement(records: Sequence[Record]) -> dict[tuple[str, ...], list[str]]:
+    """Return each statement of who can learn what, with the rules for which it holds."""
+    rules: dict[tuple[str, ...], list[str]] = {}
+    for record in records:
+        statement = tuple(record.header.get("privacy", [IN_THE_CLEAR]))
+        rules.setdefault(statement, []).append(record.header["rule"])
+    return rules
+
+
+def _describe(experiment: Mapping[str, Any]) -> str:
+    """Return two sentences: who trains what, and who attacks."""
+    clients = experiment["clients"]
+    attackers = experiment["attackers"]
+    data = experiment["data"]
+    population = clients["count"] + clients["late"] + attackers["sybils"]
+    if experiment.get("task"):
+        workload = f"{population} sites, with the task {Path(experiment['task']).name}."
+    elif data["partition"] == "iid":
+        workload = f"{population} clients, {data['name']} data."
+    else:
+        workload = f"{population} clients, {data['name']} data with the {data['partition']} partition."
+    malicious = attackers["count"] + attackers["sybils"]
+    if malicious and not attackers["absent"]:
+        return f"{workload} The attack is {experiment['attack']['name']}, by {malicious} of them."
+    return f"{workload} No attack is staged."
