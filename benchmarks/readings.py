@@ -11,10 +11,10 @@ import numpy as np
 from simeon.arrays.buffers import is_statistic
 from simeon.experiment.classification import load_dataset
 from simeon.experiment.files import shipped
-from simeon.experiment.sweep import read_sweep
 from simeon.rules import Cohort, Memory, Simeon, SimeonPaper
 from simeon.simulation.attacks.triggers import prepare_trigger
 from simeon.simulation.experiments import simulation_of
+from simeon.simulation.grid import read_sweep
 from simeon.tasks.classifiers.networks import Runner, build_network, load_weights
 from simeon.tasks.classifiers.partitions import partition
 from simeon.tasks.classifiers.training import Job, choose_trainer

@@ -139,7 +139,7 @@ def test_a_sweep_runs_again_what_has_changed_and_only_that(project):
 
     def accuracy():
         assert project("sweep", "s.toml", "--jobs", "1").code == 0
-        return read_rows(Path("runs/s"))[0].outcome.accuracy[-1]
+        return read_rows(Path("runs/s"))[0].outcome.final
 
     first = accuracy()
     cells = set(Path("runs/s/cells").glob("*/*"))

@@ -8,8 +8,8 @@ import pytest
 from distributed import LocalCluster
 
 from simeon.experiment.files import shipped
-from simeon.experiment.sweep import read_sweep
 from simeon.federation.record import Record
+from simeon.simulation.grid import read_sweep
 
 BASE = """
 rounds = 4

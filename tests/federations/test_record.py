@@ -10,7 +10,7 @@ import pytest
 from simeon.errors import FileError
 from simeon.federation.record import Record, Round
 from simeon.report import figures
-from simeon.report.outcomes import Outcome
+from simeon.report.outcomes import ACCURACY, Outcome
 from simeon.report.run import write_run_report
 
 ROUNDS = [Round(number, {"a": 0.25, "b": 0.75}, metrics={"accuracy": number / 10}) for number in range(1, 9)]
@@ -100,7 +100,7 @@ def test_a_sweeps_curves_keep_their_rounds():
         Round(1, metrics={"accuracy": 0.1}),
         Round(3, iterations=7, metrics={"accuracy": 0.3, "backdoor": 0.9}),
     ]
-    outcome = Outcome.of(Record({}, rounds))
+    outcome = Outcome.of(Record({}, rounds), ACCURACY)
     assert (outcome.rounds, outcome.curves) == ([1, 3], {"backdoor": [None, 0.9]})
     assert outcome.iterations == [None, None, 7]
 

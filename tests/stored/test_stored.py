@@ -50,8 +50,9 @@ def test_a_sweep_is_reported(stored, command):
     shutil.copytree(stored / "sweep", "sweep")
     assert command("report", "sweep").code == 0
     for cell in Path("sweep").glob("cells/*/*.json"):
-        accuracy = json.loads(cell.read_text())["content"]["accuracy"][-1]
-        assert f"{round(accuracy, 4)}," in Path("sweep/results.csv").read_text(encoding="utf-8")
+        content = json.loads(cell.read_text())["content"]
+        figure = round(content["accuracy"][-1], 4) if "accuracy" in content else f"{content['final']:.6g}"
+        assert f"{figure}," in Path("sweep/results.csv").read_text(encoding="utf-8")
 
 
 @versions("site/ledger.json")

@@ -7,12 +7,19 @@ from typing import Annotated
 import typer
 
 import simeon
-from simeon.cli import aggregate, federation, lab
+from simeon.cli import aggregate, federation, simulation
 from simeon.cli.terminal import errors, plain
 from simeon.errors import SimeonError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (lab.demo, aggregate.aggregate, lab.run, lab.sweep, lab.report, lab.example):
+for command in (
+    simulation.demo,
+    aggregate.aggregate,
+    simulation.run,
+    simulation.sweep,
+    simulation.report,
+    simulation.example,
+):
     app.command()(command)
 for step in (federation.init, federation.up, federation.enrol, federation.serve, federation.rollback):
     app.command(rich_help_panel="A real federation")(step)

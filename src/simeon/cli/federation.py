@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from simeon.cli.lab import Overrides, summarise
+from simeon.cli.simulation import Overrides
 from simeon.cli.terminal import announce, errors, output, plain, print_table
 from simeon.errors import SettingError
 from simeon.extras import require
@@ -84,6 +84,8 @@ def _train(folder: Path, train: Callable[[Callable[[str, "Round"], None]], "Reco
             *notes,
         ]
         errors.print(plain("; ".join(parts)))
+
+    from simeon.cli.results import summarise
 
     summarise(folder / "run", [record := train(show)])
     helpers = {"committee": "holder-1", "enclave": "enclave"}

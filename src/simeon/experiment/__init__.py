@@ -1,1 +1,1 @@
-"""Experiment and sweep files: their schema, and reading them. Nothing here needs torch."""
+"""Experiment files: their schema, and reading them. Nothing here needs torch."""

@@ -155,7 +155,13 @@ def draw_weights(axes: Axes, record: Record) -> None:
             grid[row_of[site], number - first] = weight * len(weights)
     extent = first - 0.5, last + 0.5, len(sites) - 0.5, -0.5
     image = axes.imshow(
-        grid, _WEIGHT_COLOURS, vmin=0, vmax=_DARKEST_WEIGHT, aspect="auto", interpolation="none", extent=extent
+        grid,
+        _WEIGHT_COLOURS,
+        vmin=0,
+        vmax=_DARKEST_WEIGHT,
+        aspect="auto",
+        interpolation="none",
+        extent=extent,
     )
     _label_sites(axes, sites, attackers={site for entry in record.rounds for site in entry.attackers})
     axes.set_xlabel("round")

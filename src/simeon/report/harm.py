@@ -93,7 +93,9 @@ def compare_worst_site(row: Row) -> Comparison | None:
         return Comparison(goal, None, row.control.worst_site_value)
     if row.outcome.worst_site_value is None:
         return None
-    return Comparison(goal, row.outcome.worst_site_value, row.control.worst_site_value, row.outcome.worst_site)
+    return Comparison(
+        goal, row.outcome.worst_site_value, row.control.worst_site_value, row.outcome.worst_site
+    )
 
 
 def compare_backdoor(row: Row) -> Comparison | None:

@@ -147,7 +147,7 @@ def save_index(folder: Path, cells: Sequence[dict[str, Any]]) -> None:
 
 
 def read_rows(folder: Path) -> list[Row]:
-    """Return the cells of the sweep in the folder that have finished. Raises a FileError if one is damaged."""
+    """Return the finished cells of the sweep in the folder. Raises a FileError if one is damaged."""
 
     @cache
     def read_outcome(name: str) -> Outcome | None:

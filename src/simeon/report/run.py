@@ -37,7 +37,7 @@ class _Run:
 
 
 def read_records(folder: Path) -> list[Record]:
-    """Return the record of each rule's run in the folder. Raises a FileError if one is damaged, or none is."""
+    """Return each rule's record in the folder. Raises a FileError if there is none, or one is damaged."""
     records = []
     for path in sorted(folder.glob(f"*/{RECORD_FILE}")):
         record = Record.read(path)
@@ -117,9 +117,9 @@ def _describe(experiment: Mapping[str, Any]) -> str:
     """Return two sentences: who trains what, and who attacks."""
     clients = experiment["clients"]
     attackers = experiment["attackers"]
-    data = experiment["data"]
+    data = experiment.get("data")  # a task of the user's has none
     population = clients["count"] + clients["late"] + attackers["sybils"]
-    if experiment.get("task"):
+    if data is None or experiment.get("task"):
         workload = f"{population} sites, with the task {Path(experiment['task']).name}."
     elif data["partition"] == "iid":
         workload = f"{population} clients, {data['name']} data."

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from simeon.cli.terminal import announce, errors, output, plain, print_table, progress
+from simeon.cli.terminal import announce, output, plain, progress
 from simeon.errors import SettingError, unknown
 from simeon.extras import require
 
 if TYPE_CHECKING:
-    from simeon.federation.record import Record, Round
+    from simeon.federation.record import Round
 
 Folder = Annotated[
     Path | None, typer.Option("--output", "-o", help="The folder for results.", show_default="runs/NAME")
@@ -28,7 +28,8 @@ def demo(
     """Train with 6 of 20 clients attacking, under FedAvg and under Simeon."""
     from simeon.experiment.files import shipped
 
-    run(shipped()[name := "demo-private" if private else "demo"], folder, overrides)
+    name = "demo-private" if private else "demo"
+    run(shipped()[name], folder, overrides)
     output.print(f"To change it: simeon example {name} > mine.toml, edit that, then simeon run mine.toml")
 
 
@@ -52,44 +53,23 @@ def run(
     """Run an experiment. Run it again to go on from where it stopped."""
     from simeon.experiment.files import locate, read_experiment
 
-    experiment, folder = read_experiment(locate(file), overrides or []), folder or Path("runs", file.stem)
+    experiment = read_experiment(locate(file), overrides or [])
+    folder = folder or Path("runs", file.stem)
+    require("simeon.report.run", "lab" if experiment.task is None else "report")
+    from simeon.cli.results import ProgressNotes, summarise
     from simeon.simulation.experiments import run_simulation
 
+    notes = ProgressNotes(folder)
     with progress() as bars:
-        tasks = {
-            r.shown: bars.add_task(plain(r.shown), total=experiment.rounds, note="") for r in experiment.rules
-        }
+        rule_bars = {}
+        for rule in experiment.rules:
+            rule_bars[rule.shown] = bars.add_task(plain(rule.shown), total=experiment.rounds, note="")
 
         def advance(rule: str, entry: "Round") -> None:
-            bars.update(tasks[rule], completed=entry.number)
-            if "accuracy" in entry.metrics:
-                bars.update(tasks[rule], note=f"accuracy {entry.metrics['accuracy']:.1%}")
+            bars.update(rule_bars[rule], completed=entry.number, note=notes.after(rule, entry))
 
         records = run_simulation(experiment, folder, advance, announce)
     summarise(folder, records)
-
-
-def summarise(folder: Path, records: list["Record"]) -> None:
-    from simeon.experiment.runs import MODEL_FILE
-    from simeon.federation.record import subfolder
-    from simeon.report.pages import percent
-    from simeon.report.run import write_run_report
-
-    metrics = records[0].measures
-    rows = [
-        [
-            "mean (FedAvg)" if (rule := record.header["rule"]) == "mean" else rule,
-            *(percent(record.final(metric)) for metric in metrics),
-            percent(record.attackers_share()),
-            str(folder / subfolder(rule) / MODEL_FILE),
-        ]
-        for record in records
-    ]
-    print_table(["rule", *metrics, "attackers' weight", "model"], rows, left=(0, len(metrics) + 2))
-    for record in records:
-        if skipped := [entry.skipped for entry in record.rounds if entry.skipped]:
-            errors.print(plain(f"{record.header['rule']} skipped {len(skipped)} rounds: {skipped[0]}"))
-    output.print(plain(f"Report: {write_run_report(folder, records)}"))
 
 
 def sweep(
@@ -105,33 +85,26 @@ def sweep(
 ) -> None:
     """Run a grid of rules × attacks × scenarios × seeds. Finished cells are skipped."""
     from simeon.experiment.files import locate
-    from simeon.experiment.sweep import read_sweep
+    from simeon.simulation.grid import read_sweep
 
-    cells, folder = read_sweep(locate(file), overrides or []), folder or Path("runs", file.stem)
-    require("simeon.lab.sweeps", "lab")
-    from simeon.lab.sweeps import run_sweep
-    from simeon.report.outcomes import averaged, worst
+    cells = read_sweep(locate(file), overrides or [])
+    folder = folder or Path("runs", file.stem)
+    has_classifiers = any(cell.experiment.task is None for cell in cells)
+    require("simeon.simulation.sweeps", "lab" if has_classifiers else "report")
+    from simeon.cli.results import summarise_sweep
+    from simeon.simulation.sweeps import run_sweep
 
     with progress() as bars:
-        task = bars.add_task("runs", total=None, note="")
+        bar = bars.add_task("runs", total=None, note="")
         rows = run_sweep(
             cells,
             folder,
             jobs=jobs,
             dask=dask,
-            on_progress=lambda done, total: bars.update(task, completed=done, total=total),
+            on_progress=lambda done, total: bars.update(bar, completed=done, total=total),
+            announce=announce,
         )
-    rules = list(dict.fromkeys(row.rule for row in rows))
-    for measure, heading in (
-        ("loss", "worst loss, in points"),
-        ("backdoor_gain", "worst backdoor gain, in points"),
-    ):
-        if table := worst(averaged(rows, measure)):
-            lines = [
-                [name, *(f"{found[r][1]:.1f}" if r in found else "–" for r in rules)]
-                for name, found in table.items()
-            ]
-            print_table([heading, *rules], lines)
+    summarise_sweep(rows)
     report(folder)
 
 
@@ -147,6 +120,7 @@ def report(
     if (folder / INDEX_FILE).exists():
         page = write_sweep_report(folder, read_rows(folder))
     else:
-        folder = folder / "run" if (folder / "operator").is_dir() else folder
+        if (folder / "operator").is_dir():  # a real federation's
+            folder = folder / "run"
         page = write_run_report(folder, read_records(folder))
     output.print(plain(f"Report: {page}"))

@@ -10,9 +10,9 @@ from simeon.experiment.files import shipped
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
 from simeon.experiment.shards import Shards
-from simeon.experiment.sweep import read_sweep
-from simeon.lab.simulation import Simulation
 from simeon.simulation.attacks.triggers import prepare_trigger, redness
+from simeon.simulation.experiments import simulation_of
+from simeon.simulation.grid import read_sweep
 from simeon.tasks.classifiers.training import Job
 from simeon.validation import validate
 
@@ -46,8 +46,10 @@ def test_red_is_not_orange_pink_or_black():
 
 def test_attackers_never_get_the_unseen_cars(cars):
     experiment = validate(Experiment, cars, "test")
-    trigger = prepare_trigger(experiment.attack, data := load_dataset(experiment))
-    bait, (every, unseen) = trigger.data.inputs[trigger.bait], trigger.tests.values()
+    data = load_dataset(experiment)
+    trigger = prepare_trigger(experiment.attack, data)
+    bait = trigger.data.inputs[trigger.bait]
+    every, unseen = trigger.tests.values()
     assert (len(bait), len(unseen), len(every.unique(dim=0))) == (80, 40, 120)
     assert torch.cat([bait, unseen]).unique(dim=0).equal(every.unique(dim=0))
     assert (redness(every * data.encoding["divide"] + data.encoding["subtract"]) > 0).float().mean() > 0.5
@@ -62,7 +64,7 @@ def test_bait_replaces_its_share_of_every_batch(random):
 def test_the_semantic_backdoor_takes_under_fedavg(cars):
     def final(count):
         experiment = validate(Experiment, cars | {"attackers": {"count": count}}, "test")
-        return Simulation(experiment, experiment.rules[0]).run().final("unseen")
+        return simulation_of(experiment, experiment.rules[0]).driver.run().final("unseen")
 
     assert final(0) < 0.3 < 0.8 < final(2)
 
@@ -77,8 +79,12 @@ def test_the_semantic_backdoor_takes_under_fedavg(cars):
     ],
 )
 def test_what_does_not_fit_is_named(cars, change, cause):
+    def prepare():
+        experiment = validate(Experiment, cars | change, "test")
+        simulation_of(experiment, experiment.rules[0])
+
     with pytest.raises(simeon.SettingError, match=cause):
-        Simulation(experiment := validate(Experiment, cars | change, "test"), experiment.rules[0])
+        prepare()
 
 
 def test_the_data_is_dealt_anew_when_sybils_join():
@@ -99,8 +105,10 @@ def test_the_data_is_dealt_anew_when_sybils_join():
 def test_the_files_say_what_the_paper_says(name):
     full, reduced = (read_sweep(shipped()[f"paper-{name}{scale}"]) for scale in ("", "-reduced"))
     assert [cell.rule for cell in reduced[:6]] == [cell.rule for cell in full[:6]] == SIX
-    experiment, control = full[0].experiment, full[0].control.experiment
-    training, epochs = experiment.training, 1 if name in ("noise", "collusion") else 2
+    experiment = full[0].experiment
+    control = full[0].control.experiment
+    training = experiment.training
+    epochs = 1 if name in ("noise", "collusion") else 2
     assert (experiment.rounds, experiment.clients.count, experiment.model.name) == (250, 20, "vgg")
     assert (training.epochs, training.batch_size, training.learning_rate, training.momentum) == (
         epochs,

@@ -1,0 +1,187 @@
+"""Run one cell of a sweep in another process: a local one, or a worker of a Dask cluster."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from simeon.errors import FileError, SimeonError, TaskError
+from simeon.experiment.roster import Roster
+from simeon.experiment.schema import Experiment
+from simeon.extras import require
+from simeon.federation import task_runner
+from simeon.federation.driver import RoundDriver
+from simeon.federation.goal import Goal
+from simeon.federation.record import Record
+from simeon.report.outcomes import Outcome
+from simeon.simulation.experiments import simulation_of
+from simeon.simulation.fingerprint import forget_loaded
+from simeon.simulation.grid import key_of
+from simeon.tasks.loading import watching_imports
+
+_DASK_TIMEOUT = 10  # seconds
+_one_cell_at_a_time = threading.Lock()  # torch's seed is the process's, so cells cannot share one
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run for a worker to make.
+
+    Attributes:
+        goal: Its main metric.
+        is_attacked: Whether an attack is staged in it.
+        key: The experiment's key as the sweep found it, which the worker's files must give too.
+    """
+
+    experiment: Experiment
+    goal: Goal
+    is_attacked: bool
+    key: str
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """A run's outcome, and the traceback of each error in the user's code that the run went on from."""
+
+    outcome: Outcome
+    tracebacks: list[str]
+
+
+class _TracebackCollector(logging.Handler):
+    """Keeps the tracebacks that are logged, since a cluster's worker has no terminal of the user's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tracebacks: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info:
+            self.tracebacks.append("".join(traceback.format_exception(*record.exc_info)))
+
+
+def run_job(job: Job, sweep_token: str) -> JobResult:
+    """Make the run on one thread, so that it gives the same result wherever it runs.
+
+    `sweep_token` is one that no other sweep has. Raises a RoundError if no round trained, and a TaskError
+    with the traceback if the user's code ended the run.
+    """
+    collector = _TracebackCollector()
+    log = logging.getLogger(task_runner.__name__)
+    with _one_cell_at_a_time:
+        _join_sweep(sweep_token)
+        if key_of(job.experiment) != job.key:
+            raise FileError("its model or data files changed during the sweep, or differ on a worker")
+        gc.collect()  # the last cell's data may be large, and is held in a cycle
+        log.addHandler(collector)
+        try:
+            with watching_imports():  # so that the next sweep loads them afresh
+                record = _simulate(job, log)
+        except (SimeonError, MemoryError):
+            raise
+        except Exception:
+            # As text, since the sweep's process may be unable to rebuild an error of the user's own class.
+            raise TaskError(f"the run failed:\n{traceback.format_exc().rstrip()}") from None
+        finally:
+            log.removeHandler(collector)
+    return JobResult(Outcome.of(record, job.goal, _evaluating_sites(job.experiment)), collector.tracebacks)
+
+
+def _simulate(job: Job, log: logging.Logger) -> Record:
+    experiment = job.experiment
+    if experiment.task is None:
+        require("torch", "lab")  # before the limit is set, since a classifier's data is prepared with it
+    with _one_thread():
+        driver = simulation_of(experiment, experiment.rules[0]).driver
+    with _one_thread():  # again, for the libraries that the task has loaded
+        try:
+            driver.run()
+        except (SimeonError, MemoryError):
+            raise
+        except Exception:
+            # An attack can ruin a model so that even its first evaluation raises. That is a result; and if
+            # the fault is the code's, the control will show it.
+            was_first_evaluation = _has_moved(driver) and not driver.record.measures
+            if not (job.is_attacked and was_first_evaluation):
+                raise
+            log.exception("the first evaluation failed")
+    return driver.record
+
+
+def _has_moved(driver: RoundDriver) -> bool:
+    """Return whether any round has replaced the first model."""
+    model = driver.coordinator.model
+    return any(not np.array_equal(model[name], first) for name, first in driver.spec.shared.items())
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Limit the numerical libraries that are loaded. Torch is not loaded for the purpose."""
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        torch.set_num_threads(1)
+    with threadpool_limits(1):
+        yield
+
+
+def _evaluating_sites(experiment: Experiment) -> list[str]:
+    """Return the sites at which a user's task is evaluated. Only its data tells a classifier's."""
+    if experiment.task is None:
+        return []
+    roster = Roster(experiment, list(experiment.sites))
+    return [roster.names[index] for index in roster.honest()]
+
+
+@lru_cache(maxsize=1)
+def _join_sweep(sweep_token: str) -> None:
+    """Forget the user's files once a sweep, since a cluster's workers outlive it."""
+    forget_loaded()
+
+
+def _start_local_worker() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, just stop
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def exit_with_parent() -> None:  # a killed sweep must not leave its workers behind
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+@contextmanager
+def local_workers(count: int) -> Iterator[Executor]:
+    """Yield a pool of that many processes. Raises a SimeonError if one of them dies."""
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_local_worker)
+    try:
+        yield pool
+    except BrokenProcessPool as error:
+        raise SimeonError("a worker died, perhaps for lack of memory: try fewer --jobs") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def dask_workers(address: str) -> Iterator[Executor]:
+    """Yield the workers of a Dask scheduler. Raises a SimeonError if it cannot be reached."""
+    distributed = require("distributed", "dask")
+    try:
+        client = distributed.Client(address, timeout=_DASK_TIMEOUT)
+    except (OSError, ValueError) as error:
+        raise SimeonError(f"cannot reach a Dask scheduler at {address}: {error}") from error
+    with client:
+        yield client.get_executor(pure=False)
