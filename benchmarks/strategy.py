@@ -127,7 +127,7 @@ def rounds():
             for home in (folder / "sites").iterdir():
                 place = "--host", "127.0.0.1", "--port", free_port()
                 key = "--auth-supernode-private-key", home / KEY
-                to = "--superlink", app.members.address, "--root-certificates", folder / "app/ca.crt"
+                to = "--superlink", app.enrolment.address, "--root-certificates", folder / "app/ca.crt"
                 stack.enter_context(started(home / "plain.log", "flower-supernode", *to, *place, *key))
             with link.run({"pyproject.toml": project, "plain.py": PLAIN_CLIENT}) as grid:
                 start = ArrayRecord(perceptron((64,), [32], 10).state_dict())

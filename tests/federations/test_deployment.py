@@ -141,8 +141,8 @@ def test_only_a_refusals_words_leave_a_site(federate, monkeypatch):
         raise simeon.FileError("patient 17 is 140 years old")
 
     federate()
-    monkeypatch.setattr("simeon.lab.population.Population.play", fail)
-    with pytest.raises(simeon.SimeonError, match="the site's own log") as error:
+    monkeypatch.setattr("simeon.tasks.classifiers.task.Classifier.train", fail)
+    with pytest.raises(simeon.SimeonError, match="its own log") as error:
         train()
     assert "patient" not in str(error.value)
 
@@ -344,7 +344,7 @@ def test_a_real_site_refuses_the_test_root(federate, monkeypatch):
 def test_a_private_round_is_not_done_twice_without_consent(mode, federate, command, monkeypatch):
     federate('clients.count = 4\nrules = "mean"', "--set", f"privacy.mode={mode}")
     with monkeypatch.context() as patch:  # the coordinator dies with round 1 done, and not written down
-        patch.setattr("simeon.federation.recorder.Journal.commit", lambda *_: sys.exit())
+        patch.setattr("simeon.federation.recorder.RoundRecorder.commit", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             train()
     assert [bool(entry.skipped) for entry in train().rounds] == [mode == "masked", False, False]

@@ -11,7 +11,7 @@ from PIL import Image
 import simeon
 from simeon.arrays.layout import Layout
 from simeon.deployment.app import App
-from simeon.deployment.home import ensure_key, pin, pinned
+from simeon.deployment.home import ensure_key, pin, pinned_app
 from simeon.deployment.roles import role_of
 from simeon.deployment.scaffold import initialise
 from simeon.privacy.steps import propose_terms, with_model
@@ -44,7 +44,7 @@ def federation(text, folder="fed", names=()):
 
 def ask(home, round, kind, tensors, fields=None):
     """As a process that has just started."""
-    party = DurableParty(role_of(home, pinned(home)), home / "state")
+    party = DurableParty(role_of(home, pinned_app(home)), home / "state")
     (reply,) = respond(party, Message(COORDINATOR, home.name, round, kind, fields or {}, tensors))
     return reply
 
@@ -108,11 +108,14 @@ def test_under_noise_no_record_reaches_the_network_as_it_is_built():
 
 
 def test_a_network_that_can_never_train_stops_the_site_before_it_spends_anything():
-    Path("net.py").write_text(RAISING.replace("scores.max() < 1e6 or inputs.min() >= 0", "not self.training"))
+    Path("net.py").write_text(RAISING)
     text = 'rounds = 1\nclients.count = 4\nmodel.factory = "net.py:make"\n'
     home = federation(text + 'privacy = { mode = "clear", dp = { level = "local", epsilon = 1 } }')[0]
+    never = RAISING.replace("scores.max() < 1e6 or inputs.min() >= 0", "not self.training")
+    Path("fed/app/net.py").write_text(never)
+    pin(home, App(Path("fed/app")))
     with pytest.raises(simeon.SettingError, match="cannot be trained"):
-        role_of(home, pinned(home))
+        role_of(home, pinned_app(home))
     assert not (home / "ledger.json").exists()
 
 
@@ -312,7 +315,7 @@ def test_an_app_with_too_few_enrolled_sites_is_not_pinned(command):
     for name in NAMES[2:]:
         App(Path("fed/app")).enrol(name, None)
     assert "needs 3 sites" in command("site", "pin", home, "fed/app").err
-    assert pinned(home).fingerprint != App(Path("fed/app")).fingerprint
+    assert pinned_app(home).fingerprint != App(Path("fed/app")).fingerprint
 
 
 def test_a_spent_folder_does_not_spoil_data_of_which_it_released_nothing():
@@ -346,7 +349,7 @@ def test_a_ledger_of_the_first_release_follows_the_data_once_its_site_has_starte
     write_table("data/patients.csv", ROWS)
     home = hospital("first", "data/patients.csv")
     shutil.copy(Path(__file__).parents[1] / "stored/v1/site/ledger.json", home)
-    role_of(home, pinned(home))
+    role_of(home, pinned_app(home))
     assert not trains(hospital("second", "data/patients.csv"))
 
 

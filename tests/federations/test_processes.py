@@ -122,7 +122,7 @@ def test_one_command_trains_on_loopback_and_stops_what_it_started(command, launc
 
 def test_a_site_reaches_only_the_fleet_and_only_with_an_enrolled_key(command, launch):
     home, app = federate(command, 3)[0], App(Path("fed/app"))
-    address, authority = app.members.address, app.files["ca.crt"]
+    address, authority = app.enrolment.address, app.files["ca.crt"]
     keys.make_key(Path("stranger"))
 
     def fleet(path):

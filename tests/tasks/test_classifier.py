@@ -78,7 +78,8 @@ def test_real_parties_have_the_simulations_model_and_rows():
     coordinator = classifier_for(settings, encoding)
     public = public_test_data(public_test_arrays(settings), encoding)
     assert coordinator.evaluate(model, public) == workload.task.evaluate(model, workload.test)
-    site, data, deal = site_classifier(workload.roster, "client-02", encoding, share=True)
+    site, data_at, deal = site_classifier(workload.roster, "client-02", encoding, share=True)
+    data = data_at(1)
     site.check(data, None)
     assert deal == ""
     assert np.array_equal(data.rows, workload.data_of(2, 1).rows)

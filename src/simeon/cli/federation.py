@@ -3,7 +3,6 @@
 import logging
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +12,7 @@ from simeon.cli.simulation import Overrides
 from simeon.cli.terminal import announce, errors, output, plain, print_table
 from simeon.errors import SettingError
 from simeon.extras import require
+from simeon.report.formatting import figure
 
 if TYPE_CHECKING:
     from simeon.federation.record import Record, Round
@@ -20,12 +20,16 @@ if TYPE_CHECKING:
 Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
 Home = Annotated[Path, typer.Argument(help="The site's folder.")]
 _EXAMPLE = Path("federation")
+_KILLED_BY_SIGNAL = 128  # an exit code, to which the signal's number is added
+_REASONS_SHOWN = 5  # for a round
+_HELPER_WITH_WEIGHTS = {"committee": "holder-1", "enclave": "enclave"}
 site = typer.Typer(no_args_is_help=True, help="Take part in a federation as a site.")
 
 
 def _prepare() -> None:
-    require("simeon.deployment.operator", "lab,flower")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that our children stop
+    """Check that the extra is installed, and have SIGTERM stop the programs that this one starts."""
+    require("simeon.deployment.operator", "flower")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_KILLED_BY_SIGNAL + number))
 
 
 def init(
@@ -35,7 +39,7 @@ def init(
     sites: Annotated[
         list[str] | None,
         typer.Option(
-            "--site", help="A site with data of its own, of which the experiment's is a sample. Repeat it."
+            "--site", help="A site whose data is not here, in place of the experiment's. Repeat it."
         ),
     ] = None,
     address: Annotated[
@@ -67,34 +71,30 @@ def enrol(
 
     if remove == (key is not None):
         raise SettingError("give the site's key.pub, or --remove")
-    App(folder / "app")
+    App(folder / "app")  # a lock is made in no other kind of folder
     with occupied(folder / "operator"):  # a running coordinator would go on with the old roster
         App(folder / "app").enrol(name, read_public_line(key) if key else None)
     output.print(f"The app's fingerprint is now {App(folder / 'app').fingerprint}. Every site must pin it.")
 
 
-def _train(folder: Path, train: Callable[[Callable[[str, "Round"], None]], "Record"]) -> None:
-    def show(_: str, entry: "Round") -> None:
-        figures = [f"{name} {value:.1%}" for name, value in entry.metrics.items()]
-        notes = [f"{site}: {why}" for site, why in (entry.reasons | entry.rejected).items()][:5]
-        parts = [
-            f"round {entry.number}",
-            *figures,
-            *filter(None, [entry.skipped, entry.alarm, entry.note]),
-            *notes,
-        ]
-        errors.print(plain("; ".join(parts)))
+def _show_round(_: str, entry: "Round") -> None:
+    """Print a round's metrics, and what went wrong in it."""
+    parts = [f"round {entry.number}"]
+    parts += [f"{name} {figure(name, value)}" for name, value in entry.metrics.items()]
+    parts += [remark for remark in (entry.skipped, entry.alarm, entry.note) if remark]
+    reasons = list((entry.reasons | entry.rejected).items())
+    parts += [f"{name}: {reason}" for name, reason in reasons[:_REASONS_SHOWN]]
+    errors.print(plain("; ".join(parts)))
 
+
+def _show_result(folder: Path, record: "Record") -> None:
     from simeon.cli.results import summarise
 
-    summarise(folder / "run", [record := train(show)])
-    helpers = {"committee": "holder-1", "enclave": "enclave"}
-    if helper := helpers.get(record.header["experiment"]["privacy"]["mode"]):
-        output.print(
-            plain(
-                f"Weights and reasons stay with {helper}: simeon report {folder / 'sites' / helper / 'run'}"
-            )
-        )
+    summarise(folder / "run", [record])
+    helper = _HELPER_WITH_WEIGHTS.get(record.header["experiment"]["privacy"]["mode"])
+    if helper is not None:
+        helpers_run = folder / "sites" / helper / "run"
+        output.print(plain(f"Weights and reasons stay with {helper}: simeon report {helpers_run}"))
 
 
 def serve(folder: Folder) -> None:
@@ -103,10 +103,9 @@ def serve(folder: Folder) -> None:
     from simeon.deployment.operator import Federation
 
     federation = Federation(folder, announce)
-    errors.print(
-        f"Waiting for sites at {federation.app.members.address}, listening on {federation.settings.listen}"
-    )
-    _train(folder, federation.serve)
+    address = federation.app.enrolment.address
+    errors.print(f"Waiting for sites at {address}, listening on {federation.config.listen}")
+    _show_result(folder, federation.serve(_show_round))
 
 
 def up(folder: Folder) -> None:
@@ -114,7 +113,7 @@ def up(folder: Folder) -> None:
     _prepare()
     from simeon.deployment import operator
 
-    _train(folder, lambda show: operator.up(folder, show, announce))
+    _show_result(folder, operator.up(folder, _show_round, announce))
 
 
 def rollback(
@@ -126,7 +125,8 @@ def rollback(
 
     before = Federation(folder)
     output.print(plain(f"Back at round {round}. What came after is in {before.roll_back(round)}"))
-    if (fingerprint := Federation(folder).app.fingerprint) != before.app.fingerprint:
+    fingerprint = Federation(folder).app.fingerprint
+    if fingerprint != before.app.fingerprint:
         output.print(f"Repeating private rounds takes every party's consent: each must pin {fingerprint}")
 
 
@@ -153,8 +153,8 @@ def pin(
 ) -> None:
     """Agree to an app and its roster. The site will run no other."""
     _prepare()
-    from simeon.deployment import home as folder
     from simeon.deployment.app import App
+    from simeon.deployment.home import pin as pin_app
     from simeon.deployment.keys import fingerprint
 
     offered = App(app)
@@ -162,12 +162,12 @@ def pin(
     if expected is not None and "".join(filter(str.isalnum, expected.lower())) != digits:
         raise SettingError(f"the app's fingerprint is {offered.fingerprint}, not {expected}")
     statement = offered.statement
-    folder.pin(home, offered)
+    pin_app(home, offered)
     for line in statement:
         announce(line)
     rows = [
-        [name, fingerprint(m.key.encode()) if m.key else "not enrolled"]
-        for name, m in offered.members.parties.items()
+        [name, fingerprint(party.key.encode()) if party.key else "not enrolled"]
+        for name, party in offered.enrolment.parties.items()
     ]
     print_table(["site", "key"], rows, left=(0, 1))
     output.print(

@@ -21,37 +21,36 @@ from simeon.deployment import keys
 from simeon.deployment.app import AUTHORITY, App
 from simeon.deployment.home import SiteConfig
 from simeon.deployment.marks import Marks
+from simeon.deployment.site_task import SiteTask
 from simeon.errors import FileError
 from simeon.experiment.identity import LEDGERS_FOLDER
-from simeon.experiment.roster import Roster
-from simeon.experiment.shards import Shards
 from simeon.privacy.dp.accounting import Event
 from simeon.privacy.dp.ledger import Ledger, read_events, tally, write_events
 from simeon.privacy.settings import Budget
 from simeon.storage import locked, read_bytes, write_text
-from simeon.tasks.classifiers.data import Dataset
-from simeon.transport.payloads import digest
 
 _log = logging.getLogger(__name__)
+_OWNER_ONLY = 0o700
+_OTHERS_READ = 0o044
 
 
 class DataLedger(Ledger):
-    """The ledger that a site has in `file`, for the data in the file or folder `data`."""
+    """The ledger that a site has in `file`, for the data at `source`."""
 
-    def __init__(self, budget: Budget, file: Path, data: Path, marks: Marks) -> None:
+    def __init__(self, budget: Budget, file: Path, source: Path | str, marks: Marks) -> None:
         self._own_file = file
         self._account = _account_of(file)
-        self._folders, self._writable = _ledger_folders(data)
-        self._met: dict[tuple[Path, int], bool] = {}
-        self._marked = False
+        self._folders, self._writable = _ledger_folders(source)
+        self._overlaps: dict[tuple[Path, int], bool] = {}  # by a file of marks, and its time of change
+        self._has_saved_marks = False
         with self._locked():
-            earlier = [Marks.load(path) for path in self._files(self._account, ".marks")]
-            self._marks = reduce(Marks.including, earlier, marks)
+            earlier_marks = [Marks.load(path) for path in self._files(self._account, ".marks")]
+            self._marks = reduce(Marks.including, earlier_marks, marks)
             super().__init__(budget, self._own_file)
             # Data that is new to this folder becomes its own only once something of it is released.
-            known = not earlier or any(marks.shards <= own.shards for own in earlier)
+            is_known = not earlier_marks or any(marks.shards <= earlier.shards for earlier in earlier_marks)
             events = self._own_events()
-            if events and known:  # they may be from before ledgers followed the data
+            if events and is_known:  # they may be from before ledgers followed the data
                 self._write(events)
 
     @contextmanager
@@ -62,66 +61,65 @@ class DataLedger(Ledger):
             yield
 
     def _own_events(self) -> list[Event]:
-        return self._most([*self._files(self._account, ".json"), self._own_file])
+        return self._reconciled_events([*self._files(self._account, ".json"), self._own_file])
 
     def _other_events(self) -> list[Event]:
-        marks = (path for folder in self._folders for path in folder.glob("[!.]*.marks"))
-        accounts = {path.stem for path in marks if path.stem != self._account and self._meets(path)}
-        return [event for own in accounts for event in self._most(self._files(own, ".json"))]
+        accounts = set()
+        for folder in self._folders:
+            for path in folder.glob("[!.]*.marks"):
+                if path.stem != self._account and self._has_same_data(path):
+                    accounts.add(path.stem)
+        events = []
+        for account in accounts:
+            events += self._reconciled_events(self._files(account, ".json"))
+        return events
 
     def _write(self, events: Iterable[Event]) -> None:
         events = list(events)
         for folder in self._writable:
-            if not self._marked:
+            if not self._has_saved_marks:
                 self._marks.save(folder / f"{self._account}.marks")
             write_events(folder / f"{self._account}.json", self.budget.level, events)
-        self._marked = True
+        self._has_saved_marks = True
         write_events(self._own_file, self.budget.level, events)
 
     def _files(self, account: str, suffix: str) -> list[Path]:
         paths = (folder / f"{account}{suffix}" for folder in self._folders)
         return [path for path in paths if path.exists()]
 
-    def _most(self, copies: list[Path]) -> list[Event]:
-        """Copies differ after a crash, or when a folder comes back from a backup. The highest count holds."""
+    def _reconciled_events(self, copies: list[Path]) -> list[Event]:
+        """Return the highest count of each kind: copies differ after a crash, or a return from a backup."""
         counts: Counter[Event] = Counter()
         for path in copies:
             counts |= tally(read_events(path, self.budget.level))
         return [replace(kind, count=count) for kind, count in counts.items()]
 
-    def _meets(self, path: Path) -> bool:
-        key = (path, path.stat().st_mtime_ns)
-        if key not in self._met:
-            other = Marks.load(path)
-            self._met[key] = self._marks.meets(other)
-            if self._met[key]:
+    def _has_same_data(self, marks_file: Path) -> bool:
+        key = (marks_file, marks_file.stat().st_mtime_ns)
+        if key not in self._overlaps:
+            other = Marks.load(marks_file)
+            self._overlaps[key] = self._marks.meets(other)
+            if self._overlaps[key]:
                 _log.warning(
-                    "the releases of %a in %s count against this data's budget", other.site, path.parent
+                    "the releases of %a in %s count against this data's budget", other.site, marks_file.parent
                 )
-        return self._met[key]
+        return self._overlaps[key]
 
 
-def open_ledger(home: Path, app: App, own: SiteConfig, roster: Roster, data: Dataset) -> Ledger:
-    """A site's ledger. A public data set has no privacy to lose, so with one each folder starts afresh."""
-    assert own.budget is not None
+def open_ledger(home: Path, app: App, config: SiteConfig, site_task: SiteTask) -> Ledger:
+    """Return a site's ledger. Public data has no privacy to lose, so with that a folder starts afresh."""
+    assert config.budget is not None
     file = home / "ledger.json"
-    if not data.hashes:
-        return Ledger(own.budget, file)
-    settings = roster.experiment.data
-    source = settings.path or ""
-    path = Path(source.rpartition(":")[0] if settings.name == "factory" else source)
-    records = data.hashes
-    deal = ""
-    if own.share:
-        shards = Shards(roster, data).at(1)
-        deal = digest({str(site): records["inputs"][shard] for site, shard in shards.items()}).hex()
-        records = {kind: hashes[shards[roster.names.index(own.name)]] for kind, hashes in records.items()}
-    marks = Marks.of(keys.fingerprint(app.files[AUTHORITY]), own.name, path, deal, records)
-    return DataLedger(own.budget, file, path, marks)
+    if site_task.source is None:
+        return Ledger(config.budget, file)
+    federation = keys.fingerprint(app.files[AUTHORITY])
+    records = site_task.task.record_hashes(site_task.data_at(1))
+    marks = Marks.of(federation, config.name, site_task.source, site_task.deal, records)
+    return DataLedger(config.budget, file, site_task.source, marks)
 
 
 def _account_of(ledger: Path) -> str:
-    """The account's name, which stays with the folder when that is moved or gets a new key."""
+    """Return the account's name, which stays with the folder when that is moved or gets a new key."""
     path = ledger.with_suffix(".id")
     if not path.exists():
         write_text(path, secrets.token_hex(16))
@@ -131,12 +129,15 @@ def _account_of(ledger: Path) -> str:
     return account
 
 
-def _ledger_folders(data: Path) -> tuple[list[Path], list[Path]]:
-    """The folders that hold accounts, and those of them that can be written to."""
-    data = data.resolve()
-    beside = (data if data.is_dir() else data.parent) / LEDGERS_FOLDER
-    readers = data.stat().st_mode & 0o044  # hashes can confirm a guess, so only the data's readers see them
-    modes = {user_data_path("simeon") / "ledgers": 0o700, beside: 0o700 | readers | readers >> 2}
+def _ledger_folders(source: Path | str) -> tuple[list[Path], list[Path]]:
+    """Return the folders that hold accounts, and those of them that can be written to."""
+    modes = {user_data_path("simeon") / "ledgers": _OWNER_ONLY}
+    if isinstance(source, Path):
+        data = source.resolve()
+        data_folder = data if data.is_dir() else data.parent
+        # Hashes can confirm a guess, so only the data's readers may read them, and enter their folder.
+        readers = data.stat().st_mode & _OTHERS_READ
+        modes[data_folder / LEDGERS_FOLDER] = _OWNER_ONLY | readers | readers >> 2
     for folder, mode in modes.items():
         with suppress(OSError):  # data may be read-only, and a container may have no home
             folder.mkdir(mode, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A party's own folder: its settings, its key and its pinned app."""
+"""The folder of a site or a helper: its settings, its key and its pinned app."""
 
 import shutil
 import tempfile
@@ -15,11 +15,13 @@ from simeon.settings import Settings
 from simeon.storage import occupied, write_text
 from simeon.validation import validate
 
-KEY, PINNED = "key", "pinned"
+SITE_FILE = "site.toml"
+KEY = "key"
+_PINNED = "pinned"
 
 
 class SiteConfig(Settings):
-    """site.toml, whose template explains each."""
+    """The content of site.toml, whose template explains each key."""
 
     name: str
     data: str | None = None
@@ -30,51 +32,60 @@ class SiteConfig(Settings):
 
     @classmethod
     def read(cls, home: Path) -> "SiteConfig":
-        return validate(cls, read_table(home / "site.toml"), home / "site.toml")
+        """Return the settings in a party's folder."""
+        return validate(cls, read_table(home / SITE_FILE), home / SITE_FILE)
 
 
 def ensure_key(home: Path, new: bool = False) -> str:
-    """The party's public key. With `new`, the old private key is set aside and another is made."""
-    SiteConfig.read(home)
+    """Make the party's private key if it has none, write key.pub, and return the public key.
+
+    With `new`, the old private key is set aside and another is made.
+    """
+    SiteConfig.read(home)  # a key is made in no other kind of folder
     home.chmod(0o700)
-    if new and (home / KEY).exists():
-        (home / KEY).rename(home / f"{KEY}.until-{time.time_ns()}")
-    if not (home / KEY).exists():
-        keys.make_key(home / KEY)
-    write_text(home / f"{KEY}.pub", (line := keys.public_line(home / KEY)) + "\n")
-    return line
-
-
-def _check(home: Path, app: App) -> None:
-    """The party's own files set a floor that no app can lower."""
-    own, privacy = SiteConfig.read(home), app.roster().experiment.privacy
-    member = app.members.parties.get(own.name)
-    if member is None or member.key != keys.public_line(home / KEY):
-        raise SettingError(
-            f"the app's roster does not have this site's key under {own.name!r}: send key.pub to the operator"
-        )
-    if own.name in app.members.helpers:
-        return
-    if (level := own.budget.level if own.budget else None) != privacy.level:
-        raise SettingError(
-            f"the app's level of differential privacy is {privacy.level or 'none'}, "
-            f"and that of the budget in {home / 'site.toml'} is {level or 'none'}"
-        )
+    private_key = home / KEY
+    if new and private_key.exists():
+        private_key.rename(home / f"{KEY}.until-{time.time_ns()}")
+    if not private_key.exists():
+        keys.make_key(private_key)
+    public_key = keys.public_line(private_key)
+    write_text(home / f"{KEY}.pub", public_key + "\n")
+    return public_key
 
 
 def pin(home: Path, app: App) -> None:
     """Keep a copy of the app. The party runs that copy, and nothing that it is sent."""
-    _check(home, app)
+    _check_acceptable(home, app)
     with occupied(home), tempfile.TemporaryDirectory(dir=home) as scratch:
-        (new := Path(scratch, PINNED)).mkdir()
+        copy = Path(scratch, _PINNED)
         for name, content in app.files.items():
-            (new / name).write_bytes(content)
-        shutil.rmtree(home / PINNED, ignore_errors=True)
-        new.rename(home / PINNED)
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(content)
+        shutil.rmtree(home / _PINNED, ignore_errors=True)
+        copy.rename(home / _PINNED)
 
 
-def pinned(home: Path) -> App:
-    if not (home / PINNED).exists():
+def pinned_app(home: Path) -> App:
+    """Return the app that the party has pinned. Raises an error if there is none that it can accept."""
+    if not (home / _PINNED).exists():
         raise FileError(f"{home} has pinned no app: see `simeon site pin`")
-    _check(home, app := App(home / PINNED))
+    app = App(home / _PINNED)
+    _check_acceptable(home, app)
     return app
+
+
+def _check_acceptable(home: Path, app: App) -> None:
+    """Raise a SettingError unless the app fits the party's own files, whose floor no app can lower."""
+    config = SiteConfig.read(home)
+    app_level = app.roster().experiment.privacy.level
+    if app.enrolment.public_keys.get(config.name) != keys.public_line(home / KEY):
+        raise SettingError(
+            f"the app's roster does not have this site's key under {config.name!r}: "
+            "send key.pub to the operator"
+        )
+    site_level = config.budget.level if config.budget else None
+    if config.name not in app.enrolment.helpers and site_level != app_level:
+        raise SettingError(
+            f"the app's level of differential privacy is {app_level or 'none'}, "
+            f"and that of the budget in {home / SITE_FILE} is {site_level or 'none'}"
+        )

@@ -72,7 +72,7 @@ def open_link(app: App, folder: Path, listen: str) -> Iterator[Link]:
     `folder` has the server's certificate and key, and gets the logs. The SuperLink keeps nothing on disk,
     so the roster alone says who may connect. Raises `SettingError` if `listen` is not an IP address.
     """
-    public_address = _public_address(listen, app.members.address)
+    public_address = _public_address(listen, app.enrolment.address)
     authority = app.files[AUTHORITY]
     security = (
         "--enable-supernode-auth",
@@ -87,9 +87,8 @@ def open_link(app: App, folder: Path, listen: str) -> Iterator[Link]:
         )
         superlink.wait_until(lambda: _is_listening(runtime.address))
         control = stack.enter_context(closing(Control(runtime.address, authority)))
-        for party in app.members.parties.values():
-            if party.key:
-                control.register_node(keys.as_registered(party.key))
+        for key in app.enrolment.public_keys.values():
+            control.register_node(keys.as_registered(key))
         proxy = stack.enter_context(_run_proxy(folder, runtime.address, public_address))
         yield Link(control, runtime, superlink, proxy)
 

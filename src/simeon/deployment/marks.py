@@ -2,12 +2,15 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from simeon.experiment.identity import LEDGERS_FOLDER
 from simeon.storage import Format, digest_of
+from simeon.transport.payloads import digest
 from simeon.types import Array
 
 MARKS = Format("data marks", 1)
@@ -19,41 +22,51 @@ _MOST = 0.9  # of the smaller set of records
 
 @dataclass(frozen=True)
 class Marks:
-    """Hashes of all the data that one site folder has trained on."""
+    """Hashes of all the data that one site folder has trained on.
+
+    Attributes:
+        federation: The fingerprint of the federation's certificate authority, which outlasts its apps.
+        site: The site's name there.
+        sources: Hashes of the data's path and of its bytes, or else of the text that names it.
+        shards: A hash of all the site's records together, for each set of them that it has had.
+        deals: A hash of each way in which the source has been dealt out to sites, or "" if taken whole.
+        records: The sorted hashes of the records, for each way of reading them.
+    """
 
     federation: str
     site: str
-    """The fingerprint of its federation's certificate authority, which outlasts apps; and its name."""
     sources: frozenset[str]
-    """Of the data's path, and of its file."""
     shards: frozenset[str]
-    """Of all the site's records together: one for each set of them that it has had."""
     deals: frozenset[str]
-    """Of each way in which the data at that path has been dealt out to sites; empty if it was taken whole."""
     records: dict[str, Array]
-    """Of each record, sorted, for each way of reading them."""
 
     @classmethod
-    def of(cls, federation: str, site: str, path: Path, deal: str, records: dict[str, Array]) -> "Marks":
-        sources = {hashlib.sha256(os.fsencode(path.resolve())).hexdigest()}
-        if path.is_file() and path.suffix != ".py":  # sites may load unlike data with copies of one script
-            sources.add(digest_of(path))
-        records = {kind: np.sort(hashes) for kind, hashes in records.items()}
-        shard = hashlib.sha256(b"".join(hashes.tobytes() for hashes in records.values())).hexdigest()
-        return cls(federation, site, frozenset(sources), frozenset([shard]), frozenset([deal]), records)
+    def of(
+        cls, federation: str, site: str, source: Path | str, deal: str, records: Mapping[str, Array]
+    ) -> "Marks":
+        """Return the marks of the data at a source. Without hashes of `records`, that alone tells it."""
+        sources = _source_hashes(source)
+        sorted_records = {kind: np.sort(hashes, axis=None) for kind, hashes in records.items() if len(hashes)}
+        if sorted_records:
+            shard = hashlib.sha256(b"".join(hashes.tobytes() for hashes in sorted_records.values())).digest()
+        else:
+            shard = digest(sorted(sources))
+        return cls(federation, site, sources, frozenset([shard.hex()]), frozenset([deal]), sorted_records)
 
     @classmethod
     def load(cls, path: Path) -> "Marks":
+        """Return the marks that `save` wrote."""
         header, records = MARKS.load(path)
         sets = {name: frozenset(header[name]) for name in _SETS}
         return cls(header["federation"], header["site"], records=records, **sets)
 
     def save(self, path: Path) -> None:
+        """Write the marks to a file."""
         sets = {name: sorted(getattr(self, name)) for name in _SETS}
         MARKS.save(path, {"federation": self.federation, "site": self.site, **sets}, self.records)
 
     def including(self, earlier: "Marks") -> "Marks":
-        """A folder goes on answering for data that it no longer uses."""
+        """Return these marks with earlier ones: a folder still answers for data that it no longer uses."""
         records = dict(earlier.records)
         for kind, hashes in self.records.items():
             before = records.get(kind, hashes[:0])
@@ -62,7 +75,7 @@ class Marks:
         return replace(self, records=records, **sets)
 
     def meets(self, other: "Marks") -> bool:
-        """Whether the two are likely to have a patient in common, and not just rows that look alike."""
+        """Return whether the two are likely to have a patient in common, not just rows that look alike."""
         if self.shards & other.shards:
             return True
         fellows = self.federation == other.federation and self.site != other.site
@@ -77,8 +90,22 @@ class Marks:
         return False
 
 
+def _source_hashes(source: Path | str) -> frozenset[str]:
+    """Return hashes of a path and of the bytes there, or of a text that is no path."""
+    if isinstance(source, str):
+        return frozenset([digest(source).hex()])
+    hashes = {hashlib.sha256(os.fsencode(source.resolve())).hexdigest()}
+    if source.is_file() and source.suffix != ".py":  # sites may load unlike data with copies of one script
+        hashes.add(digest_of(source))
+    elif source.is_dir():
+        files = [file for file in source.rglob("*") if LEDGERS_FOLDER not in file.parts and file.is_file()]
+        if files:
+            hashes.add(digest(sorted(map(digest_of, files))).hex())
+    return frozenset(hashes)
+
+
 def _signs_of_overlap(first: Array, second: Array) -> tuple[bool, bool]:
-    """Whether more records match than by chance; and whether most of one set is in the other.
+    """Return whether more records match than by chance, and whether most of one set is in the other.
 
     With few columns, unrelated patients have equal rows. How often shows within each set.
     """
@@ -96,4 +123,5 @@ def _signs_of_overlap(first: Array, second: Array) -> tuple[bool, bool]:
 
 
 def _pairs(counts: Array) -> float:
+    """Return how many pairs can be made within groups of these sizes."""
     return float((counts * (counts - 1) / 2).sum())

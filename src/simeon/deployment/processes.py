@@ -1,4 +1,4 @@
-"""Start other programs, and make sure that they end with us."""
+"""Start other programs, and make sure that they end with this one."""
 
 import os
 import shutil
@@ -17,70 +17,86 @@ from simeon.errors import SimeonError
 
 T = TypeVar("T")
 LOOPBACK = "127.0.0.1"
-_QUIET = {
+SIMEON = sys.executable, "-m", "simeon"
+_OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "FLWR_LOG_LEVEL": "WARNING",
     "UV_OFFLINE": "1",
 }
-_START = 120  # seconds that a program may take to come up
-SIMEON = sys.executable, "-m", "simeon"
+_START_SECONDS = 120  # that a program may take to come up
+_STOP_SECONDS = 10  # that it may take to end, before it is killed
+_POLL_SECONDS = 0.1
+_TAIL_BYTES = 4096
+_TAIL_LINES = 4
 
 
-def keep_local(home: Path) -> None:
-    """For this process and its children: no telemetry, no installs, and no web proxy for loopback."""
-    direct = ",".join(filter(None, [LOOPBACK, os.environ.get("no_proxy", os.environ.get("NO_PROXY"))]))
-    os.environ.update(_QUIET, FLWR_HOME=str(home.absolute()), NO_PROXY=direct, no_proxy=direct)
+def keep_local(flower_home: Path) -> None:
+    """For this process and its children, turn off telemetry, installs, and any web proxy for loopback."""
+    already_direct = os.environ.get("no_proxy", os.environ.get("NO_PROXY"))
+    direct = f"{LOOPBACK},{already_direct}" if already_direct else LOOPBACK
+    os.environ.update(_OFFLINE, FLWR_HOME=str(flower_home.absolute()), NO_PROXY=direct, no_proxy=direct)
 
 
 def free_port() -> int:
+    """Return a port of loopback on which nothing listens now."""
     with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
 
 
 @dataclass(frozen=True)
 class Child:
+    """A program that this one started, and the file that has its output."""
+
     process: subprocess.Popen[bytes]
     log: Path
 
     @property
     def alive(self) -> bool:
+        """Whether it is still running."""
         return self.process.poll() is None
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
+        """Return the last few lines of its output, as one."""
         with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - 4096))
-            lines = [
-                line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()
-            ]
-        return " ".join(lines[-4:])
+            file.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
+            text = file.read().decode(errors="replace")
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        return " ".join(lines[-_TAIL_LINES:])
 
     def wait_until(self, ready: Callable[[], T | None]) -> T:
-        end = time.monotonic() + _START
-        while not (found := ready()):
-            if not self.alive or time.monotonic() > end:
-                raise SimeonError(f"{self.log.stem} did not start: {self.last_words()} (from {self.log})")
-            time.sleep(0.1)
-        return found
+        """Return the first true value of `ready`. Raises a SimeonError if the program ends, or is slow."""
+        deadline = time.monotonic() + _START_SECONDS
+        while True:
+            result = ready()
+            if result:
+                return result
+            if not self.alive or time.monotonic() > deadline:
+                raise SimeonError(f"{self.log.stem} did not start: {self.log_tail()} (from {self.log})")
+            time.sleep(_POLL_SECONDS)
 
 
 @contextmanager
 def started(log: Path, program: str, *arguments: object) -> Iterator[Child]:
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", ""), "/usr/sbin"])
-    if (found := shutil.which(program, path=path)) is None:
+    """Run a program for the length of the block, with its output added to `log`."""
+    search_path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", ""), "/usr/sbin"])
+    executable = shutil.which(program, path=search_path)
+    if executable is None:
         raise SimeonError(f"this needs {program}, which is not installed or not on the PATH")
-    # On Linux the kernel then ends the child, even if we are killed outright.
-    tether = [setpriv, "--pdeathsig", "TERM"] if (setpriv := shutil.which("setpriv")) else []
+    command = [executable, *map(str, arguments)]
+    setpriv = shutil.which("setpriv")
+    if setpriv is not None:  # on Linux the kernel then ends the child, even if we are killed outright
+        command = [setpriv, "--pdeathsig", "TERM", *command]
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
             process = subprocess.Popen(
-                [*tether, found, *map(str, arguments)],
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
-                env=os.environ | {"PATH": path},
+                env=os.environ | {"PATH": search_path},
                 start_new_session=True,  # Ctrl-C is for us, and we stop them in order
             )
     except OSError as error:
@@ -90,7 +106,7 @@ def started(log: Path, program: str, *arguments: object) -> Iterator[Child]:
     finally:
         process.terminate()
         try:
-            process.wait(10)
+            process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()

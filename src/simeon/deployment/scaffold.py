@@ -4,131 +4,223 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tomli_w
 
-from simeon.deployment import app, keys
-from simeon.deployment.app import App, Member, Members, check_deployable
-from simeon.deployment.remote import PUBLIC_TEST, PUBLIC_TEST_FILE
+from simeon.deployment import keys
+from simeon.deployment.app import (
+    ADDRESS,
+    AUTHORITY,
+    EXPERIMENT_FILE,
+    PARTIES_OWN_KEYS,
+    Enrolment,
+    PartyEntry,
+    check_deployable,
+)
+from simeon.deployment.drills import DRILL_FILE, DRILL_TEMPLATE
+from simeon.deployment.home import SITE_FILE
+from simeon.deployment.operator_config import OPERATOR_FILE, PUBLIC_TEST, PUBLIC_TEST_FILE
+from simeon.deployment.trial import prepare_coordinator, try_site
 from simeon.errors import FileError, SettingError
-from simeon.experiment.classification import load_dataset
 from simeon.experiment.files import merged, parse_overrides, read_experiment, read_table
+from simeon.experiment.own_task import own_workload
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
+from simeon.extras import require
 from simeon.federation.record import subfolder
-from simeon.lab.simulation import Simulation
 from simeon.storage import write_secret, write_text
-from simeon.tasks.classifiers.encoding import encode
-from simeon.tasks.classifiers.settings import ENCODING, OWN_DATA, table_files
-from simeon.tasks.classifiers.sources import SOURCES
+from simeon.tasks.classifiers.settings import ENCODING, ENCODING_FILE, table_files
+from simeon.tasks.imports import imported_files
 
-_MAX_TESTED = 10_000
+_HIGHEST_PORT = 65_535
+_OWNER_ONLY = 0o700
+_CLASSIFICATION = "simeon.experiment.classification"
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A federation's sites. It `has_data` if the experiment's is theirs, and not just a sample."""
+
+    roster: Roster
+    has_data: bool
+    sizes: Mapping[str, float] = field(default_factory=dict)
+
+
+def initialise(
+    folder: Path, file: Path, overrides: Sequence[str], names: Sequence[str], address: str, listen: str
+) -> None:
+    """Write the app, the operator's folder and each party's, for the experiment in `file`.
+
+    With `names`, those are the sites, and each says for itself where its data is. Without, the sites are the
+    experiment's, and the task is tried on the first one's data. Raises a SimeonError, and leaves nothing, if
+    the federation could not work.
+    """
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileError(f"{folder} exists already, and may hold keys: choose a new folder")
+    if not re.match(ADDRESS, address) or int(address.rpartition(":")[2]) > _HIGHEST_PORT:
+        raise SettingError(f"an address is written HOST:PORT, not {address!r}")
+    table = merged(read_table(file), parse_overrides(overrides))
+    if names and "sites" in table:
+        overrides = [*overrides, "sites=[]"]  # the names take their place
+    experiment = read_experiment(file, overrides)
+    check_deployable(experiment, file)
+    plan = _plan_with_names(experiment, names) if names else _plan_with_data(experiment)
+    if len({subfolder(name).lower() for name in plan.roster.names}) < len(plan.roster.names):
+        raise SettingError("two sites' names differ only in case or punctuation, and would share a folder")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # all of it appears, or none
+            draft = Path(scratch, "federation").absolute()
+            _write_federation(draft, table, plan, address, listen)
+            _try_out(draft, plan)
+            draft.replace(folder)
+    except OSError as error:
+        raise FileError(f"cannot write {folder}: {error.strerror}") from error
+
+
+def _plan_with_names(experiment: Experiment, names: Sequence[str]) -> _Plan:
+    if experiment.clients.declare_sizes:
+        raise SettingError("with --site, set clients.declare_sizes and each size in the app afterwards")
+    sample = experiment.data.model_copy(update={"public": experiment.data.public or experiment.data.path})
+    experiment = experiment.model_copy(update={"data": sample})
+    return _Plan(Roster(experiment.for_sites(len(names)), names), has_data=False)
+
+
+def _plan_with_data(experiment: Experiment) -> _Plan:
+    if experiment.task is None:
+        workload = require(_CLASSIFICATION, "lab").classifier_workload(experiment)
+    elif not experiment.sites:
+        raise SettingError("a task needs sites: name each with --site, or give the experiment `sites`")
+    elif experiment.clients.declare_sizes:  # only for that need every site's data be opened
+        workload = own_workload(experiment)
+    else:
+        roster = Roster(experiment.for_sites(len(experiment.sites)), list(experiment.sites))
+        return _Plan(roster, has_data=True)
+    return _Plan(workload.roster, has_data=True, sizes=workload.declared_sizes())
+
+
+def _write_federation(folder: Path, table: dict[str, Any], plan: _Plan, address: str, listen: str) -> None:
+    experiment = plan.roster.experiment
+    names = plan.roster.names
+    helpers = experiment.privacy.helpers
+    _write_app(folder / "app", table, experiment)
+    Enrolment(
+        address=address,
+        sites={name: PartyEntry(size=plan.sizes.get(name)) for name in names},
+        helpers=dict.fromkeys(helpers, PartyEntry()),
+    ).write(folder / "app")
+    authority, certificate, server_key = keys.make_certificates(address.rpartition(":")[0].strip("[]"))
+    write_text(folder / "app" / AUTHORITY, authority.decode())
+    _write_operator(folder / "operator", experiment, listen)
+    write_text(folder / "operator/server.crt", certificate.decode())
+    write_secret(folder / "operator/server.key", server_key)
+    for name in names:
+        _write_party(folder, name, _template(SITE_FILE, settings=_toml(_site_settings(name, plan))))
+    for name in helpers:
+        _write_party(folder, name, tomli_w.dumps({"name": name}))
+    write_text(folder / "README.md", _template("README.md", address=address, folder=subfolder(names[0])))
+
+
+def _write_app(folder: Path, table: dict[str, Any], experiment: Experiment) -> None:
+    """Write the experiment and its code. Each party says for itself where its data is."""
+    folder.mkdir(parents=True)
+    table = {key: value for key, value in table.items() if key not in PARTIES_OWN_KEYS}
+    table = merged(table, {"clients": {"count": experiment.clients.count}})
+    for key in ("path", "public"):
+        table.get("data", {}).pop(key, None)
+    if experiment.attack is not None:
+        _copy_code(DRILL_TEMPLATE, folder / DRILL_FILE)
+    if experiment.model.factory is not None:
+        table["model"]["factory"] = _copy_script(experiment.model.factory, folder)
+    if experiment.task is not None:
+        table["task"] = _copy_script(experiment.task, folder)
+        _copy_imports(experiment.task, folder)
+    else:
+        encoding = require(_CLASSIFICATION, "lab").load_dataset(experiment).encoding
+        write_text(folder / ENCODING_FILE, json.dumps(ENCODING.stamp(encoding), indent=1))
+    write_text(folder / EXPERIMENT_FILE, tomli_w.dumps(table))
+    write_text(folder / "pyproject.toml", _template("app.toml"))
+
+
+def _copy_script(reference: str, folder: Path) -> str:
+    """Copy the file of a `file.py:name` into the app, and return the reference as the app has it."""
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py"):
+        raise SettingError(f"code is named as file.py:name, not {Path(reference).name!r}")
+    _copy_code(Path(file), folder / Path(file).name)
+    return f"{Path(file).name}:{name}"
+
+
+def _copy_imports(reference: str, folder: Path) -> None:
+    """Copy the user's modules that a `file.py:name` imports, to where the app's copy finds them."""
+    for module, source in imported_files(Path(reference.rpartition(":")[0])).items():
+        place = folder.joinpath(*module.split("."))
+        _copy_code(source, place / source.name if source.stem == "__init__" else place.with_suffix(".py"))
+
+
+def _copy_code(source: Path, target: Path) -> None:
+    if not source.is_file():
+        raise FileError(f"cannot read {source}: no such file")
+    if target.exists() and target.read_bytes() != source.read_bytes():
+        raise SettingError(f"the app has another {target.name} already: rename {source}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def _write_operator(folder: Path, experiment: Experiment, listen: str) -> None:
+    folder.mkdir(mode=_OWNER_ONLY)
+    test = '# test = "public.csv"' if experiment.test is None else _toml({"test": experiment.test})
+    write_text(folder / OPERATOR_FILE, _template(OPERATOR_FILE, listen=_toml({"listen": listen}), test=test))
+    if experiment.task is None:
+        arrays = require(_CLASSIFICATION, "lab").public_test_arrays(experiment)
+        if arrays is not None:
+            PUBLIC_TEST.save(folder / PUBLIC_TEST_FILE, {}, arrays)
+
+
+def _write_party(federation: Path, name: str, settings: str) -> None:
+    home = federation / "sites" / subfolder(name)
+    home.mkdir(mode=_OWNER_ONLY, parents=True)
+    write_text(home / SITE_FILE, settings)
+
+
+def _site_settings(name: str, plan: _Plan) -> dict[str, Any]:
+    experiment = plan.roster.experiment
+    data = experiment.data
+    settings: dict[str, Any] = {"name": name}
+    if experiment.task is not None:
+        settings["data"] = experiment.sites.get(name, "")
+    elif not plan.has_data:
+        settings |= {"data": "", "share": False}
+    elif data.path is None:
+        settings["share"] = True
+    elif data.name == "csv" and not data.site and Path(data.path).is_dir():
+        (file,) = (file for file in table_files(Path(data.path)) if file.stem == name)
+        settings |= {"data": str(file), "share": False}
+    else:
+        settings |= {"data": data.path, "share": True}
+    if experiment.privacy.dp is not None:
+        settings["budget"] = experiment.privacy.dp.model_dump(exclude={"clip"})
+    return settings
+
+
+def _try_out(folder: Path, plan: _Plan) -> None:
+    """Run the app's own copy of the code, which is all that a site will have."""
+    prepare_coordinator(folder, plan.roster.experiment.start)
+    if plan.has_data:
+        first_site = plan.roster.names[plan.roster.honest()[0]]
+        try_site(folder / "app", folder / "sites" / subfolder(first_site))
+    for cache in list(folder.rglob("__pycache__")):
+        shutil.rmtree(cache)
 
 
 def _template(name: str, **values: str) -> str:
     return (resources.files("simeon.deployment") / "templates" / name).read_text("utf-8").format(**values)
 
 
-def initialise(
-    folder: Path, file: Path, overrides: Sequence[str], names: Sequence[str], address: str, listen: str
-) -> None:
-    """With `names`, the experiment's data is only a sample of what those sites hold."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileError(f"{folder} exists already, and may hold keys: choose a new folder")
-    if not re.match(app.ADDRESS, address) or int(address.rpartition(":")[2]) > 65_535:
-        raise SettingError(f"an address is written HOST:PORT, not {address!r}")
-    experiment = read_experiment(file, overrides)
-    check_deployable(experiment, file)
-    if names:
-        if experiment.clients.declare_sizes:
-            raise SettingError("with --site, set clients.declare_sizes and each size in the app afterwards")
-        sample = experiment.data.model_copy(update={"public": experiment.data.public or experiment.data.path})
-        experiment = experiment.model_copy(update={"data": sample})
-        roster, sizes = Roster(experiment.for_sites(len(names)), names), {}
-    else:
-        simulation = Simulation(experiment, experiment.rules[0])
-        roster, sizes = simulation.roster, simulation.population.sizes
-    if len({subfolder(name).lower() for name in roster.names}) < len(roster.names):
-        raise SettingError("two sites' names differ only in case or punctuation, and would share a folder")
-    declared = sizes if experiment.clients.declare_sizes else {}
-    sites = {name: Member(size=declared.get(name)) for name in roster.names}
-    helpers = experiment.privacy.helpers
-    members = Members(address=address, sites=sites, helpers=dict.fromkeys(helpers, Member()))
-    table = merged(read_table(file), parse_overrides(overrides))
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # all of it appears, or none
-            (new := Path(scratch, "federation")).mkdir()
-            _write_app(new / "app", table, roster.experiment, members)
-            _write_operator(new, address, listen)
-            _write_public_test(new / "operator", experiment)
-            for name in roster.names:
-                _write_site(new / "sites" / subfolder(name), name, experiment, sample=bool(names))
-            for name in helpers:
-                (new / "sites" / name).mkdir(mode=0o700)
-                write_text(new / "sites" / name / "site.toml", tomli_w.dumps({"name": name}))
-            first = roster.names[0]
-            write_text(new / "README.md", _template("README.md", address=address, folder=subfolder(first)))
-            App(new / "app").roster()
-            new.replace(folder)
-    except OSError as error:
-        raise FileError(f"cannot write {folder}: {error.strerror}") from error
-
-
-def _write_app(folder: Path, table: dict[str, Any], experiment: Experiment, members: Members) -> None:
-    folder.mkdir()
-    table = merged(table, {"clients": {"count": experiment.clients.count}})
-    for key in ("path", "public"):  # each site says where its own data is
-        table.get("data", {}).pop(key, None)
-    if factory := experiment.model.factory:
-        file, _, function = factory.rpartition(":")
-        shutil.copyfile(file, folder / Path(file).name)
-        table["model"]["factory"] = f"{Path(file).name}:{function}"
-    write_text(folder / app.EXPERIMENT, tomli_w.dumps(table))
-    write_text(
-        folder / app.ENCODING_FILE, json.dumps(ENCODING.stamp(load_dataset(experiment).encoding), indent=1)
-    )
-    write_text(folder / "pyproject.toml", _template("app.toml"))
-    members.write(folder)
-
-
-def _write_operator(folder: Path, address: str, listen: str) -> None:
-    (own := folder / "operator").mkdir(mode=0o700)
-    authority, certificate, key = keys.make_certificates(address.rpartition(":")[0].strip("[]"))
-    write_text(folder / "app" / app.AUTHORITY, authority.decode())
-    write_text(own / "server.crt", certificate.decode())
-    write_secret(own / "server.key", key)
-    write_text(
-        own / "operator.toml", _template("operator.toml", listen=tomli_w.dumps({"listen": listen}).strip())
-    )
-
-
-def _write_public_test(folder: Path, experiment: Experiment) -> None:
-    """Where sites keep their metrics to themselves, the coordinator can test only on public examples."""
-    data, encoding = experiment.data, load_dataset(experiment).encoding
-    if experiment.privacy.tells_metrics or (data.name in OWN_DATA and not data.public):
-        return
-    examples = SOURCES[data.name](data.model_copy(update={"path": data.public or data.path}))
-    inputs, labels = encode(examples, encoding, data.public)
-    chosen = np.flatnonzero(examples.test | bool(data.public))[:_MAX_TESTED]
-    PUBLIC_TEST.save(folder / PUBLIC_TEST_FILE, {}, {"inputs": inputs[chosen], "labels": labels[chosen]})
-
-
-def _write_site(folder: Path, name: str, experiment: Experiment, sample: bool) -> None:
-    data, table = experiment.data, dict[str, Any](name=name)
-    if sample:
-        table |= {"data": "", "share": False}
-    elif data.name == "csv" and not data.site and Path(data.path or "").is_dir():
-        (file,) = (file for file in table_files(Path(data.path or "")) if file.stem == name)
-        table |= {"data": str(file), "share": False}
-    else:
-        table |= ({"data": data.path} if data.path else {}) | {"share": True}
-    if noise := experiment.privacy.dp:
-        table["budget"] = noise.model_dump(exclude={"clip"})
-    folder.mkdir(mode=0o700, parents=True)
-    write_text(folder / "site.toml", _template("site.toml", settings=tomli_w.dumps(table).strip()))
+def _toml(table: dict[str, Any]) -> str:
+    return tomli_w.dumps(table).strip()

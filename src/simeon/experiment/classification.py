@@ -1,6 +1,7 @@
 """Make the built-in classifier and the data that an experiment describes. This module imports torch."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -91,8 +92,8 @@ def classifier_for(experiment: Experiment, encoding: dict[str, Any]) -> Classifi
 
 def site_classifier(
     roster: Roster, name: str, encoding: dict[str, Any], share: bool
-) -> tuple[Classifier, SiteData, str]:
-    """Return a real site's classifier, its data, and a digest of how shared records were dealt out.
+) -> tuple[Classifier, Callable[[int], SiteData], str]:
+    """Return a real site's classifier, its data by round, and a digest of how shared records were dealt out.
 
     With `share` the site takes its part of the experiment's data, and otherwise all of it. The digest is
     empty unless private records are shared. Raises a SettingError if the data does not fit the federation.
@@ -105,17 +106,22 @@ def site_classifier(
     if not share:
         rows = np.arange(len(dataset.labels))
         held_out = np.arange(len(dataset.test_labels))
-        return task, SiteData(dataset, rows, held_out, hashes=dataset.hashes), ""
+        whole = SiteData(dataset, rows, held_out, hashes=dataset.hashes)
+        return task, lambda _: whole, ""
     if dataset.sites and list(dataset.sites) != list(roster.names):
         raise SettingError(f"{experiment.data.path} has other sites than the roster")
     index = roster.names.index(name)
-    shards = Shards(roster, dataset).at(1)
-    data = _site_data(dataset, roster, index, shards[index])
+    shards = Shards(roster, dataset)
+
+    def data_at(round: int) -> SiteData:
+        rows = shards.at(round).get(index, np.arange(0))  # with data.reshard, a site has none until it joins
+        site_hashes = {kind: hashes[rows] for kind, hashes in dataset.hashes.items()}
+        return replace(_site_data(dataset, roster, index, rows), hashes=site_hashes)
+
     if not dataset.hashes:
-        return task, data, ""
-    deal = digest({str(site): dataset.hashes["inputs"][rows] for site, rows in shards.items()})
-    site_hashes = {kind: hashes[data.rows] for kind, hashes in dataset.hashes.items()}
-    return task, replace(data, hashes=site_hashes), deal.hex()
+        return task, data_at, ""
+    deal = digest({str(site): dataset.hashes["inputs"][rows] for site, rows in shards.at(1).items()})
+    return task, data_at, deal.hex()
 
 
 def public_test_arrays(experiment: Experiment) -> dict[str, Array] | None:
