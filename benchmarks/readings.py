@@ -15,9 +15,9 @@ from simeon.rules import Cohort, Memory, Simeon, SimeonPaper
 from simeon.simulation.attacks.triggers import prepare_trigger
 from simeon.simulation.experiments import simulation_of
 from simeon.simulation.grid import read_sweep
-from simeon.tasks.classifiers.networks import Runner, build_network, load_weights
+from simeon.tasks.classifiers.networks import NetworkRunner, build_network, load_weights
 from simeon.tasks.classifiers.partitions import partition
-from simeon.tasks.classifiers.training import Job, choose_trainer
+from simeon.tasks.classifiers.training import BatchPlan, choose_trainer
 
 ROUNDS = 20
 CASES = (2, 20, 0.3), (6, 20, 0.33), (12, 30, 0.33)  # attackers, clients and γ
@@ -31,7 +31,7 @@ data, model, random = (
     control.coordinator.model,
     np.random.default_rng(experiment.seed),
 )
-runner = Runner.fastest(build_network(experiment.model, data, 0), data, experiment.training.precision)
+runner = NetworkRunner.fastest(build_network(experiment.model, data, 0), data, experiment.training.precision)
 load_weights(runner.network, model)
 frogs = (runner.predict(data.test_inputs) == attack.target).float().mean()
 print(f"After {ROUNDS} rounds the control scores {scores}, and calls {frogs:.1%} of all test images frogs.\n")
@@ -44,10 +44,11 @@ learnt = np.concatenate([np.full(model[name].size, not is_statistic(name)) for n
 
 def updates(shards, replaced=0):
     jobs = [
-        Job.draw(shard, experiment.training, attack.longer if replaced else 1, random) for shard in shards
+        BatchPlan.draw(shard, experiment.training, attack.longer if replaced else 1, random)
+        for shard in shards
     ]
-    jobs = [job.baited(trigger.bait, replaced / 64, random) if replaced else job for job in jobs]
-    trained = trainer.train(model, jobs)
+    jobs = [job.with_bait(trigger.bait, replaced / 64, random) if replaced else job for job in jobs]
+    trained = trainer.train(model, trigger.data, jobs)
     return np.array([np.concatenate([(own[n] - model[n]).ravel() for n in floats]) for own in trained])
 
 

@@ -17,7 +17,7 @@ from simeon.deployment.scaffold import initialise
 from simeon.privacy.steps import propose_terms, with_model
 from simeon.tasks.classifiers.networks import perceptron, weights_of
 from simeon.tasks.classifiers.settings import Data
-from simeon.tasks.classifiers.sources.own import images
+from simeon.tasks.classifiers.sources.images import read_images
 from simeon.transport.durable import STATE, DurableParty
 from simeon.transport.messages import COORDINATOR, DECLINED, FAILED, Message, respond
 
@@ -157,7 +157,7 @@ def test_one_images_label_or_pixels_move_no_other_in_or_out_of_training(tmp_path
         Image.fromarray(np.full((2, 2, 3), number, np.uint8)).save(path)
 
     def trained():
-        examples = images(Data(name="images", path=str(tmp_path)))
+        examples = read_images(Data(name="images", path=str(tmp_path)))
         return set(examples.inputs[~examples.test, 0, 0, 0].tolist())
 
     save(tmp_path / "a/only.png", 200)

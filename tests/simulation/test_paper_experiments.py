@@ -13,7 +13,7 @@ from simeon.experiment.shards import Shards
 from simeon.simulation.attacks.triggers import prepare_trigger, redness
 from simeon.simulation.experiments import simulation_of
 from simeon.simulation.grid import read_sweep
-from simeon.tasks.classifiers.training import Job
+from simeon.tasks.classifiers.training import BatchPlan
 from simeon.validation import validate
 
 SIX = ["simeon", "simeon-paper", "mean", "median", "krum", "bulyan"]
@@ -57,7 +57,9 @@ def test_attackers_never_get_the_unseen_cars(cars):
 
 
 def test_bait_replaces_its_share_of_every_batch(random):
-    job = Job(np.array([range(8), [8, 9, 10, 11, -1, -1, -1, -1]]), 0).baited(np.array([99]), 0.25, random)
+    job = BatchPlan(np.array([range(8), [8, 9, 10, 11, -1, -1, -1, -1]]), 0).with_bait(
+        np.array([99]), 0.25, random
+    )
     assert job.batches.tolist() == [[99, 99, 2, 3, 4, 5, 6, 7], [99, 9, 10, 11, -1, -1, -1, -1]]
 
 

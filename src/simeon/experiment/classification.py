@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from simeon.errors import SettingError
 from simeon.experiment.identity import identity
@@ -19,13 +20,13 @@ from simeon.tasks.classifiers.data import (
     blank_dataset,
     choose_device,
     read_dataset,
+    read_examples,
     read_site_dataset,
 )
 from simeon.tasks.classifiers.encoding import encode
 from simeon.tasks.classifiers.model import FederatedNetwork
 from simeon.tasks.classifiers.settings import ENCODING, ENCODING_FILE, OWN_DATA, PARTITION_KEYS
-from simeon.tasks.classifiers.site_data import SiteData, evaluation_data
-from simeon.tasks.classifiers.sources import SOURCES
+from simeon.tasks.classifiers.site_data import SiteData
 from simeon.tasks.classifiers.task import Classifier
 from simeon.tasks.loading import seeded
 from simeon.transport.payloads import digest
@@ -132,7 +133,7 @@ def public_test_arrays(experiment: Experiment) -> dict[str, Array] | None:
     data = experiment.data
     if experiment.privacy.tells_metrics or (data.name in OWN_DATA and not data.public):
         return None
-    examples = SOURCES[data.name](data.model_copy(update={"path": data.public or data.path}))
+    examples = read_examples(data.model_copy(update={"path": data.public or data.path}))
     inputs, labels = encode(examples, load_dataset(experiment).encoding, data.public)
     rows = np.arange(len(labels)) if data.public else np.flatnonzero(examples.test)
     rows = rows[:_MAX_PUBLIC_TEST]
@@ -141,7 +142,10 @@ def public_test_arrays(experiment: Experiment) -> dict[str, Array] | None:
 
 def public_test_data(arrays: dict[str, Array], encoding: dict[str, Any]) -> SiteData:
     """Return data that a classifier can be evaluated on, from what `public_test_arrays` gave."""
-    return evaluation_data(arrays["inputs"], arrays["labels"], encoding)
+    inputs = torch.tensor(arrays["inputs"])
+    labels = torch.tensor(arrays["labels"])
+    dataset = Dataset(inputs[:0], labels[:0], inputs, labels, encoding, brightest=float(inputs.max()))
+    return SiteData(dataset, np.arange(0))
 
 
 def _classifier(experiment: Experiment, sample: Dataset, precision: str) -> Classifier:

@@ -11,9 +11,9 @@ from simeon.experiment.roster import Roster
 from simeon.experiment.shards import Shards
 from simeon.simulation.attacks.triggers import Trigger
 from simeon.tasks.classifiers.data import Dataset
-from simeon.tasks.classifiers.networks import Runner, load_weights
+from simeon.tasks.classifiers.networks import NetworkRunner, load_weights
 from simeon.tasks.classifiers.settings import Training
-from simeon.tasks.classifiers.training import Job, choose_trainer
+from simeon.tasks.classifiers.training import BatchPlan, choose_trainer
 from simeon.types import Array
 
 Weights = Mapping[str, Array]
@@ -24,7 +24,7 @@ class Examiner:
     roster: Roster
     data: Dataset
     shards: Shards
-    runner: Runner
+    runner: NetworkRunner
     trigger: Trigger
 
     def scores(self, model: Weights, site: int | None = None) -> tuple[int, dict[str, float]]:
@@ -55,8 +55,8 @@ class Examiner:
             epochs=training.fine_tune,
             **training.model_dump(include={"batch_size", "learning_rate", "momentum"}),
         )
-        job = Job.draw(shard, settings, 1, np.random.default_rng([experiment.seed, 0, site]))
-        (own,) = choose_trainer(self.runner, data, settings).train(shared, [job])
+        job = BatchPlan.draw(shard, settings, 1, np.random.default_rng([experiment.seed, 0, site]))
+        (own,) = choose_trainer(self.runner, data, settings).train(shared, data, [job])
         weights, scores = self._test_weights(site, shard), {}
         tested = np.flatnonzero(weights)
         for name, model in (("global", shared), ("tuned", own)):

@@ -20,8 +20,8 @@ from simeon.lab.examiner import Examiner
 from simeon.privacy.protocol import Contribution
 from simeon.simulation.attacks.triggers import prepare_trigger
 from simeon.tasks.classifiers.data import Dataset
-from simeon.tasks.classifiers.networks import Runner, build_network, weights_of
-from simeon.tasks.classifiers.training import Job, choose_trainer
+from simeon.tasks.classifiers.networks import NetworkRunner, build_network, weights_of
+from simeon.tasks.classifiers.training import BatchPlan, choose_trainer
 from simeon.transport.messages import Store
 from simeon.types import Array, NamedArrays
 
@@ -52,7 +52,7 @@ class Population:
         sample = replace(data, inputs=torch.zeros_like(data.inputs[:2])) if experiment.privacy.dp else data
         network = build_network(experiment.model, sample, experiment.seed)
         self.initial = weights_of(network)
-        runner = Runner.fastest(network, sample, experiment.training.precision)
+        runner = NetworkRunner.fastest(network, sample, experiment.training.precision)
         self.examiner, self._bait = Examiner(roster, data, self._shards, runner, trigger), trigger.bait
         training = trigger.data
         self._guard: Guard | None = None
@@ -61,14 +61,15 @@ class Population:
             guard = require("simeon.lab.guard", "privacy")
             self._guard = guard.Guard(experiment, training, runner.network, ledger)
         self._trainer = choose_trainer(runner, training, experiment.training)
+        self._data = training
         if discreet and not (self._guard and self._guard.trains):
             self._rehearse(len(data.labels))
 
     def _rehearse(self, examples: int) -> None:
         """Take a step from the app's own weights, or a network that always fails would only send zeros."""
-        job = Job(np.arange(2)[None] % examples, seed=0)
+        job = BatchPlan(np.arange(2)[None] % examples, seed=0)
         try:
-            list(self._trainer.train(self.initial, [job], None))
+            list(self._trainer.train(self.initial, self._data, [job], None))
         except Exception as error:
             raise SettingError(f"the app's network cannot be trained: it raised {error!r}") from error
 
@@ -103,10 +104,11 @@ class Population:
             if guard and guard.trains and (guard.real or not attacking):
                 return (guard.train(stores[name], own[name], model, attack) for name in group)
             effort = attack.effort if attack else 1
-            jobs = [Job.draw(own[name], experiment.training, effort, randoms[name]) for name in group]
+            jobs = [BatchPlan.draw(own[name], experiment.training, effort, randoms[name]) for name in group]
             if isinstance(attack, RedCars):
                 jobs = [
-                    j.baited(self._bait, attack.share, randoms[n]) for n, j in zip(group, jobs, strict=True)
+                    j.with_bait(self._bait, attack.share, randoms[n])
+                    for n, j in zip(group, jobs, strict=True)
                 ]
             return self._train(model, jobs, attack)
 
@@ -126,11 +128,13 @@ class Population:
             adversary.strike(round, {name: len(own[name]) for name in names}, updates, base)
         return outcomes
 
-    def _train(self, model: NamedArrays, jobs: list[Job], attack: Attack | None) -> Iterator[NamedArrays]:
+    def _train(
+        self, model: NamedArrays, jobs: list[BatchPlan], attack: Attack | None
+    ) -> Iterator[NamedArrays]:
         if not self._discreet:
-            return self._trainer.train(model, jobs, attack)
+            return self._trainer.train(model, self._data, jobs, attack)
         try:
-            return iter(list(self._trainer.train(model, jobs, attack)))
+            return iter(list(self._trainer.train(model, self._data, jobs, attack)))
         except Exception:
             _log.exception("training failed, so this site's update is zero")
             return repeat(model, len(jobs))

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from simeon.attacks import Attack, RedCars, Scaled
 from simeon.experiment.roster import Roster
 from simeon.federation.task import Context
 from simeon.privacy.settings import Noise
+from simeon.simulation.attacks.backdoor import RedCars, Scaled
+from simeon.simulation.attacks.base import Attack
 from simeon.simulation.attacks.triggers import Trigger, prepare_trigger
 from simeon.tasks.classifiers.data import Dataset
 from simeon.tasks.classifiers.site_data import Bait, SiteData

@@ -8,7 +8,7 @@ import torch
 
 from simeon.errors import SettingError
 from simeon.storage import checksum
-from simeon.tasks.classifiers.encoding import encode, fit
+from simeon.tasks.classifiers.encoding import encode, fit_encoding
 from simeon.tasks.classifiers.labels import check_classes
 from simeon.tasks.classifiers.settings import OWN_DATA, Data
 from simeon.tasks.classifiers.sources import SOURCES
@@ -19,27 +19,37 @@ from simeon.types import Array
 
 @dataclass(frozen=True)
 class Dataset:
+    """Encoded training and test examples, on the device that trains on them.
+
+    Attributes:
+        encoding: What someone needs to know to use a trained model.
+        brightest: The largest input value, of which a backdoor's trigger is made.
+        sites: Each site's training rows and test rows, if the data says where they are from.
+        label_column: The name of a table's label.
+        checksum: A checksum of the user's own examples as they were read, with any public sample.
+        hashes: For a real site's privacy ledger, hashes by kind: of the training examples, then of the rest.
+    """
+
     inputs: torch.Tensor
     labels: torch.Tensor
     test_inputs: torch.Tensor
     test_labels: torch.Tensor
-    classes: int
-    brightest: float
-    """The largest input value, of which triggers are made."""
-    sites: dict[str, tuple[Array, Array]]
-    """Each site's training and test examples, if the data says where they are from."""
     encoding: dict[str, Any]
-    """What someone needs to know to use a trained model."""
-    checksum: str = ""
-    """Of the user's own examples as they were read, with any public sample."""
-    hashes: dict[str, Array] = field(default_factory=dict)
-    """For a real site's privacy ledger: hashes of the training examples and then of the rest, by kind."""
+    brightest: float = 0.0
+    sites: dict[str, tuple[Array, Array]] = field(default_factory=dict)
     label_column: str | None = None
+    checksum: str = ""
+    hashes: dict[str, Array] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one input."""
+        """The shape of one input."""
         return tuple(self.inputs.shape[1:])
+
+    @property
+    def classes(self) -> int:
+        """The number of classes."""
+        return len(self.encoding["classes"])
 
 
 def choose_device(setting: str) -> str:
@@ -51,72 +61,96 @@ def choose_device(setting: str) -> str:
     return "cpu"
 
 
-def read_dataset(data: Data, private: bool, device: str) -> Dataset:
-    """Read all the data, and fit an encoding to it or to its public sample."""
-    examples = _read(data)
-    check_classes(examples, data.path)
-    sample = examples
-    if data.public is not None:
-        sample = _read(data.model_copy(update={"path": data.public}))
-    elif private and data.name in OWN_DATA:
+def read_dataset(settings: Data, private: bool, device: str) -> Dataset:
+    """Read all the data, under an encoding that is fitted to its public sample, or else to itself.
+
+    Raises a FileError if it cannot be read. Raises a SettingError if it is not for a classifier, or if it is
+    `private` and has no public sample.
+    """
+    examples = read_examples(settings)
+    check_classes(examples, settings.path)
+    checksums = [] if settings.path is None else [_checksum(examples)]
+    if settings.public is not None:
+        sample = read_examples(settings.model_copy(update={"path": settings.public}))
+        checksums.append(_checksum(sample))
+        encoding = fit_encoding(sample, settings.public)
+    elif private and settings.name in OWN_DATA:
         raise SettingError(
             "classes, categories and scales taken from the sites' data would reveal it without noise. "
             "The nearest sound choice is data.public: a public or made-up sample, to take them from"
         )
-    dataset = _encoded(examples, fit(sample, data.public or data.path), data.path, device)
-    own = [read for read, path in ((examples, data.path), (sample, data.public)) if path is not None]
-    return replace(dataset, checksum="-".join(map(_checksum, own)), label_column=data.label)
+    else:
+        encoding = fit_encoding(examples, settings.path)
+    return replace(_to_dataset(examples, encoding, settings, device), checksum="-".join(checksums))
 
 
-def read_site_dataset(data: Data, encoding: dict[str, Any], private: bool, device: str) -> Dataset:
-    """Read a real site's data under the federation's encoding."""
-    examples = _read(data)
-    dataset = replace(_encoded(examples, encoding, data.path, device), label_column=data.label)
-    if not private or data.name not in OWN_DATA:
+def read_site_dataset(settings: Data, encoding: dict[str, Any], private: bool, device: str) -> Dataset:
+    """Read a real site's data under the federation's encoding, with hashes of its records if `private`.
+
+    Raises a FileError if it cannot be read, and a SettingError if it does not fit the encoding.
+    """
+    examples = read_examples(settings)
+    dataset = _to_dataset(examples, encoding, settings, device)
+    if not private or settings.name not in OWN_DATA:
         return dataset
-    hashes = {"inputs": examples.hashes()}
-    if data.name == "csv":
-        hashes["rows"] = row_hashes(data)
-    order = examples.test.argsort(kind="stable")
-    return replace(dataset, hashes={kind: own[order] for kind, own in hashes.items()})
+    hashes_by_kind = {"inputs": examples.hashes()}
+    if settings.name == "csv":
+        hashes_by_kind["rows"] = row_hashes(settings)
+    training_first = examples.test.argsort(kind="stable")
+    return replace(dataset, hashes={kind: hashes[training_first] for kind, hashes in hashes_by_kind.items()})
 
 
-def _read(data: Data) -> Examples:
-    examples = SOURCES[data.name](data)
-    _check(examples, data.path)
+def blank_dataset(encoding: dict[str, Any], device: str | torch.device = "cpu") -> Dataset:
+    """Return two examples of zeros: enough to build and try a network, where no record may be used."""
+    inputs = torch.zeros(2, *encoding["shape"], device=device)
+    labels = torch.zeros(2, dtype=torch.long, device=device)
+    return Dataset(inputs, labels, inputs, labels, encoding)
+
+
+def read_examples(settings: Data) -> Examples:
+    """Return the source's examples. Raises a SettingError unless inputs are finite and labels are classes."""
+    examples = SOURCES[settings.name](settings)
+    inputs = examples.inputs
+    labels = examples.labels
+    if inputs.dtype.kind not in "fiub":
+        raise SettingError(f"{settings.path}: inputs must be numbers, not {inputs.dtype}")
+    if inputs.dtype.kind == "f":
+        finite = abs(inputs) <= np.finfo(np.float32).max
+        if not finite.all():
+            row = np.argwhere(~finite)[0][0]
+            raise SettingError(f"{settings.path}: example {row} holds NaN or an infinity")
+    if labels.dtype.kind == "f" and not (labels == np.round(labels)).all():
+        raise SettingError(f"{settings.path}: labels must name classes, and these have fractions or NaN")
     return examples
 
 
 def _checksum(examples: Examples) -> str:
-    return checksum(
-        {}, {"inputs": examples.inputs, "labels": examples.labels.astype(str), "test": examples.test}
+    arrays = {"inputs": examples.inputs, "labels": examples.labels.astype(str), "test": examples.test}
+    return checksum({}, arrays)
+
+
+def _to_dataset(examples: Examples, encoding: dict[str, Any], settings: Data, device: str) -> Dataset:
+    inputs, labels = map(torch.from_numpy, encode(examples, encoding, settings.path))
+    test = examples.test
+    training_inputs = inputs[~test].to(device)
+    return Dataset(
+        training_inputs,
+        labels[~test].to(device),
+        inputs[test].to(device),
+        labels[test].to(device),
+        encoding,
+        brightest=float(training_inputs.max()),
+        sites=_rows_by_site(examples),
+        label_column=settings.label,
     )
 
 
-def blank_dataset(encoding: dict[str, Any], device: str | torch.device = "cpu") -> Dataset:
-    """Enough to build a network for, where there is no data."""
-    inputs, labels = (
-        torch.zeros(2, *encoding["shape"], device=device),
-        torch.zeros(2, dtype=torch.long, device=device),
-    )
-    return Dataset(inputs, labels, inputs, labels, len(encoding["classes"]), 0, {}, encoding)
-
-
-def _check(examples: Examples, path: str | None) -> None:
-    inputs, labels = examples.inputs, examples.labels
-    if inputs.dtype.kind not in "fiub":
-        raise SettingError(f"{path}: inputs must be numbers, not {inputs.dtype}")
-    if inputs.dtype.kind == "f" and not (sound := abs(inputs) <= np.finfo(np.float32).max).all():
-        raise SettingError(f"{path}: example {np.argwhere(~sound)[0][0]} holds NaN or an infinity")
-    if labels.dtype.kind == "f" and not (labels == np.round(labels)).all():
-        raise SettingError(f"{path}: labels must name classes, and these have fractions or NaN")
-
-
-def _encoded(examples: Examples, encoding: dict[str, Any], path: str | None, device: str) -> Dataset:
-    test, sites = examples.test, {}
-    inputs, labels = map(torch.from_numpy, encode(examples, encoding, path))
-    if (origins := examples.sites) is not None:
-        for name in np.unique(origins).tolist():
-            sites[name] = np.flatnonzero(origins[~test] == name), np.flatnonzero(origins[test] == name)
-    train, known, held, hidden = (t[part].to(device) for part in (~test, test) for t in (inputs, labels))
-    return Dataset(train, known, held, hidden, len(encoding["classes"]), float(train.max()), sites, encoding)
+def _rows_by_site(examples: Examples) -> dict[str, tuple[Array, Array]]:
+    if examples.sites is None:
+        return {}
+    training_sites = examples.sites[~examples.test]
+    test_sites = examples.sites[examples.test]
+    return {
+        name: (np.flatnonzero(training_sites == name), np.flatnonzero(test_sites == name))
+        for name in np.unique(examples.sites).tolist()
+    }

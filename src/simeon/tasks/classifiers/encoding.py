@@ -1,4 +1,8 @@
-"""How examples become a network's inputs and labels. An encoding is JSON data, so parties can share it."""
+"""How examples become a network's inputs and labels.
+
+An *encoding* is JSON data, so that parties can share it. It has the `classes`, an input's `shape`, what to
+`subtract` from inputs and `divide` them by, and either a table's `columns` or whether inputs are `pixels`.
+"""
 
 from typing import Any
 
@@ -9,76 +13,102 @@ from simeon.errors import SettingError
 from simeon.tasks.classifiers.sources.examples import Examples
 from simeon.types import Array
 
+_MOST_CLASSES_AN_EXAMPLE = 0.8
 
-def fit(examples: Examples, path: str | None) -> dict[str, Any]:
-    """The classes, an input's shape, and what standardises pixels or a table's columns."""
-    train, test = examples.inputs[~examples.test], examples.test
-    classes = np.unique(examples.labels)
-    if examples.given and len(strange := np.setdiff1d(classes, examples.labels[~test])):
-        raise SettingError(f"{path}: the test label {strange[0].item()!r} is not among the training labels")
-    if len(classes) < 2:
-        raise SettingError(f"{path}: the labels have only one class")
-    if not test.any() or len(classes) > 0.8 * len(test):
-        raise SettingError(
-            f"{path}: there are too few examples of each class to test on; is the label a class?"
-        )
+
+def fit_encoding(examples: Examples, path: str | None) -> dict[str, Any]:
+    """Return the encoding that standardises these examples, if they are pixels or a table's rows.
+
+    Raises a SettingError, which names the `path`, if their labels cannot be learnt and tested as classes.
+    """
+    inputs = examples.inputs[~examples.test]
     encoding: dict[str, Any] = {
-        "classes": classes.tolist(),
-        "shape": list(train.shape[1:]),
+        "classes": _classes_of(examples, path).tolist(),
+        "shape": list(inputs.shape[1:]),
         "subtract": 0.0,
         "divide": 1.0,
     }
     if examples.columns:
-        std = np.where(np.ptp(train, axis=0) == 0, 1, train.std(0))
-        encoding |= {
-            "columns": list(examples.columns),
-            "subtract": train.mean(0).tolist(),
-            "divide": std.tolist(),
-        }
-    elif train.dtype == np.uint8:
-        pixels = torch.from_numpy(train.astype(np.float32, order="C"))
-        encoding |= {"pixels": True, "subtract": float(pixels.mean()), "divide": float(pixels.std()) or 1.0}
+        is_constant = np.ptp(inputs, axis=0) == 0
+        encoding["columns"] = list(examples.columns)
+        encoding["subtract"] = inputs.mean(0).tolist()
+        encoding["divide"] = np.where(is_constant, 1, inputs.std(0)).tolist()
+    elif inputs.dtype == np.uint8:
+        pixels = torch.from_numpy(inputs.astype(np.float32, order="C"))
+        encoding["pixels"] = True
+        encoding["subtract"] = float(pixels.mean())
+        encoding["divide"] = float(pixels.std()) or 1.0
     return encoding
 
 
 def encode(examples: Examples, encoding: dict[str, Any], path: str | None) -> tuple[Array, Array]:
-    """float32 inputs, and each label's number."""
-    inputs = examples.inputs
-    if columns := encoding.get("columns"):  # in float64, since a column may be large and vary little
-        inputs = _columns(examples, columns, path)
-    elif list(inputs.shape[1:]) != encoding["shape"] or (inputs.dtype == np.uint8) != ("pixels" in encoding):
-        wanted = f"{'uint8' if 'pixels' in encoding else 'float'} {tuple(encoding['shape'])}"
-        raise SettingError(
-            f"{path} has {inputs.dtype} inputs {inputs.shape[1:]}, and the federation {wanted}"
-        )
+    """Return the float32 inputs, and the number of each label's class.
+
+    Raises a SettingError, which names the `path`, if the examples do not fit the encoding.
+    """
+    if encoding.get("columns"):
+        inputs = _in_column_order(examples, encoding["columns"], path)
     else:
-        inputs = inputs.astype(np.float32, order="C")
+        _check_inputs(examples.inputs, encoding, path)
+        inputs = examples.inputs.astype(np.float32, order="C")
     inputs -= encoding["subtract"]
     inputs /= encoding["divide"]
-    numbers = {_name(label): number for number, label in enumerate(encoding["classes"])}
-    found, places = np.unique(examples.labels, return_inverse=True)
-    names = list(map(_name, found.tolist()))
-    if strange := [name for name in names if name not in numbers]:
-        raise SettingError(f"{path}: the label {strange[0]!r:.60} is not among the federation's classes")
-    labels = np.array([numbers[name] for name in names])[places]
+    labels = _class_numbers(examples.labels, encoding["classes"], path)
     return inputs.astype(np.float32, order="C", copy=False), labels
 
 
-def _name(label: Any) -> str:
-    """1, 1.0, true and "1" are one label."""
+def _classes_of(examples: Examples, path: str | None) -> Array:
+    classes = np.unique(examples.labels)
+    if examples.has_test_split:
+        untrained = np.setdiff1d(classes, examples.labels[~examples.test])
+        if len(untrained):
+            raise SettingError(
+                f"{path}: the test label {untrained[0].item()!r} is not among the training labels"
+            )
+    if len(classes) < 2:
+        raise SettingError(f"{path}: the labels have only one class")
+    if not examples.test.any() or len(classes) > _MOST_CLASSES_AN_EXAMPLE * len(examples.labels):
+        raise SettingError(
+            f"{path}: there are too few examples of each class to test on; is the label a class?"
+        )
+    return classes
+
+
+def _check_inputs(inputs: Array, encoding: dict[str, Any], path: str | None) -> None:
+    wants_pixels = "pixels" in encoding
+    if list(inputs.shape[1:]) != encoding["shape"] or (inputs.dtype == np.uint8) != wants_pixels:
+        wanted = f"{'uint8' if wants_pixels else 'float'} {tuple(encoding['shape'])}"
+        raise SettingError(
+            f"{path} has {inputs.dtype} inputs {inputs.shape[1:]}, and the federation {wanted}"
+        )
+
+
+def _class_numbers(labels: Array, classes: list[Any], path: str | None) -> Array:
+    numbers = {_label_name(label): number for number, label in enumerate(classes)}
+    distinct_labels, places = np.unique(labels, return_inverse=True)
+    names = [_label_name(label) for label in distinct_labels.tolist()]
+    for name in names:
+        if name not in numbers:
+            raise SettingError(f"{path}: the label {name!r:.60} is not among the federation's classes")
+    return np.array([numbers[name] for name in names])[places]
+
+
+def _label_name(label: Any) -> str:
+    """Return a name under which 1, 1.0, true and "1" are one label."""
     return str(int(label)) if isinstance(label, int | float) else str(label)
 
 
-def _columns(examples: Examples, columns: list[str], path: str | None) -> Array:
-    """In the encoding's order. A category that this table lacks is all zeros."""
-    own = {name: index for index, name in enumerate(examples.columns)}
-    if strange := sorted(own.keys() - set(columns)):
-        raise SettingError(f"{path}: the federation has no column or category {strange[0]!r:.60}")
-    categories = {name.partition("=")[0] for name in own if "=" in name}
-    inputs = np.zeros((len(examples.labels), len(columns)))
+def _in_column_order(examples: Examples, columns: list[str], path: str | None) -> Array:
+    """Return a table's inputs with those columns. A category that the table lacks is all zeros."""
+    places = {name: place for place, name in enumerate(examples.columns)}
+    unknown_columns = places.keys() - set(columns)
+    if unknown_columns:
+        raise SettingError(f"{path}: the federation has no column or category {min(unknown_columns)!r:.60}")
+    categorical = {name.partition("=")[0] for name in places if "=" in name}
+    inputs = np.zeros((len(examples.labels), len(columns)))  # float64: a column may be large and vary little
     for index, name in enumerate(columns):
-        if name in own:
-            inputs[:, index] = examples.inputs[:, own[name]]
-        elif name.partition("=")[0] not in categories:
+        if name in places:
+            inputs[:, index] = examples.inputs[:, places[name]]
+        elif name.partition("=")[0] not in categorical:
             raise SettingError(f"{path} lacks the federation's column {name!r:.60}")
     return inputs

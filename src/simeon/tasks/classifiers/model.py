@@ -9,7 +9,7 @@ from torch import nn
 
 from simeon.tasks.classifiers.data import Dataset
 from simeon.tasks.classifiers.frozen import frozen_tensors
-from simeon.tasks.classifiers.networks import Runner, build_network, load_weights, weights_of
+from simeon.tasks.classifiers.networks import NetworkRunner, build_network, load_weights, weights_of
 from simeon.tasks.classifiers.settings import Network
 from simeon.types import Array, NamedArrays
 
@@ -25,7 +25,7 @@ class FederatedNetwork:
         private_copy: For DP-SGD, a copy that evaluation never touches, as a network may keep what it sees.
     """
 
-    runner: Runner
+    runner: NetworkRunner
     sample: Dataset
     first: dict[str, Array]
     frozen: frozenset[str]
@@ -42,7 +42,7 @@ class FederatedNetwork:
         """
         network = build_network(settings, sample, seed)
         first = weights_of(network)
-        runner = Runner.fastest(network, sample, precision)
+        runner = NetworkRunner.fastest(network, sample, precision)
         frozen = frozen_tensors(network, sample.shape, buffers=blurred)
         return cls(runner, sample, first, frozen, copy.deepcopy(network) if dp_sgd else None)
 

@@ -1,105 +1,129 @@
-"""The model that an experiment trains, and the fastest way to call it."""
+"""The network that an experiment trains, and the fastest way to call it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 
 from simeon.arrays.tensors import as_array, to_torch
+from simeon.arrays.torch_internals import cpu_has_bfloat16, is_batch_norm
 from simeon.errors import SettingError
 from simeon.tasks.classifiers.data import Dataset
 from simeon.tasks.classifiers.settings import Network
 from simeon.tasks.loading import load_factory
-from simeon.types import Array
+from simeon.types import Array, NamedArrays
 
 _TEST_VALUES = 1 << 19  # of input at a time, so that the activations stay in cache
 _VGG_BLOCKS = (32, 0.2), (64, 0.3), (128, 0.4)  # channels and dropout
+_VGG_SHRINKAGE = 2 ** len(_VGG_BLOCKS)  # of an image's side
+_VGG_HEAD_WIDTH = 128
+_VGG_HEAD_DROPOUT = 0.5
+_MOST_GROUPS = 32  # in GroupNorm
 
 
 def perceptron(shape: tuple[int, ...], hidden: list[int], classes: int) -> nn.Module:
-    widths = [math.prod(shape), *hidden, classes]
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *layers[:-1])
+    """Return a multi-layer perceptron with ReLUs, for inputs of that shape."""
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in pairwise([math.prod(shape), *hidden, classes]):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
 
 
 def vgg(shape: tuple[int, ...], convolutions: int, classes: int) -> nn.Module:
-    """The Simeon paper's three blocks. It gives their channels; the rest is a usual choice."""
-    if len(shape) != 3 or min(shape[1:]) < 8:
-        raise SettingError(f"vgg needs (channels, height, width) images of side 8 or more, not {shape}")
+    """Return the Simeon paper's network of three blocks. It gives their channels; the rest is a usual choice.
+
+    Raises a SettingError unless the inputs are images that are large enough.
+    """
+    if len(shape) != 3 or min(shape[1:]) < _VGG_SHRINKAGE:
+        raise SettingError(
+            f"vgg needs (channels, height, width) images of side {_VGG_SHRINKAGE} or more, not {shape}"
+        )
     channels, height, width = shape
     layers: list[nn.Module] = []
-    for out, dropout in _VGG_BLOCKS:
+    for block_channels, dropout in _VGG_BLOCKS:
         for _ in range(convolutions):
-            layers += [nn.Conv2d(channels, out, 3, padding=1, bias=False), nn.BatchNorm2d(out), nn.ReLU(True)]
-            channels = out
+            layers.append(nn.Conv2d(channels, block_channels, 3, padding=1, bias=False))
+            layers.append(nn.BatchNorm2d(block_channels))
+            layers.append(nn.ReLU(inplace=True))
+            channels = block_channels
         layers.insert(-1, nn.MaxPool2d(2))  # it commutes with the ReLU, and leaves it a quarter of the work
         layers.append(nn.Dropout(dropout))
-    head = nn.Linear(channels * (height // 8) * (width // 8), 128), nn.ReLU(), nn.Dropout(0.5)
-    return nn.Sequential(*layers, nn.Flatten(), *head, nn.Linear(128, classes))
+    features = channels * (height // _VGG_SHRINKAGE) * (width // _VGG_SHRINKAGE)
+    return nn.Sequential(
+        *layers,
+        nn.Flatten(),
+        nn.Linear(features, _VGG_HEAD_WIDTH),
+        nn.ReLU(),
+        nn.Dropout(_VGG_HEAD_DROPOUT),
+        nn.Linear(_VGG_HEAD_WIDTH, classes),
+    )
 
 
-def build_network(settings: Network, data: Dataset, seed: int) -> nn.Module:
+def build_network(settings: Network, sample: Dataset, seed: int) -> nn.Module:
+    """Return the network with its first weights for that seed.
+
+    Raises a SettingError if it cannot score the sample's inputs.
+    """
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         if settings.factory is not None:
-            network = _own(settings.factory, data)
+            network = _from_factory(settings.factory, sample)
         elif settings.name == "vgg":
-            network = vgg(data.shape, settings.convolutions, data.classes)
+            network = vgg(sample.shape, settings.convolutions, sample.classes)
         else:
-            network = perceptron(data.shape, settings.hidden, data.classes)
-    for parent in list(network.modules()) if settings.norm == "group" else ():
-        for name, layer in parent.named_children():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                width = layer.num_features  # a group needs several values, and a flat feature is only one
-                groups = 1 if isinstance(layer, nn.BatchNorm1d) else math.gcd(32, width)
-                setattr(parent, name, nn.GroupNorm(groups, width, layer.eps, layer.affine))
+            network = perceptron(sample.shape, settings.hidden, sample.classes)
+    if settings.norm == "group":
+        _replace_batch_norm(network)
     return network
 
 
-def _own(factory: str, data: Dataset) -> nn.Module:
-    network, sample = load_factory(factory)(), data.inputs[:2].cpu()
+def _from_factory(factory: str, sample: Dataset) -> nn.Module:
+    network = load_factory(factory)()
     if not isinstance(network, nn.Module):
         raise SettingError(f"{factory} returned a {type(network).__name__}, not an nn.Module")
+    batch = sample.inputs[:2].cpu()
     try:
-        shape = tuple(network.cpu().eval()(sample).shape)
+        shape = tuple(network.cpu().eval()(batch).shape)
     except RuntimeError as error:
-        raise SettingError(
-            f"{factory} cannot take a batch of shape {tuple(sample.shape)}: {error}"
-        ) from error
-    if len(shape) != 2 or shape[1] < data.classes:
-        raise SettingError(f"{factory} must give {data.classes} scores an example, not shape {shape}")
+        raise SettingError(f"{factory} cannot take a batch of shape {tuple(batch.shape)}: {error}") from error
+    if len(shape) != 2 or shape[1] < sample.classes:
+        raise SettingError(f"{factory} must give {sample.classes} scores an example, not shape {shape}")
     return network
+
+
+def _replace_batch_norm(network: nn.Module) -> None:
+    """Put a GroupNorm in the place of every BatchNorm."""
+    for parent in list(network.modules()):
+        for name, layer in parent.named_children():
+            if is_batch_norm(layer):
+                setattr(parent, name, _group_norm_like(layer))
+
+
+def _group_norm_like(batch_norm: Any) -> nn.GroupNorm:
+    width = batch_norm.num_features
+    # A group needs several values, and a flat feature is only one.
+    groups = 1 if isinstance(batch_norm, nn.BatchNorm1d) else math.gcd(_MOST_GROUPS, width)
+    return nn.GroupNorm(groups, width, batch_norm.eps, batch_norm.affine)
 
 
 def weights_of(network: nn.Module) -> dict[str, Array]:
-    """The network's tensors. Extra state of any other kind stays with the network, and is not federated."""
+    """Return copies of the network's tensors. Extra state of any other kind stays with the network."""
     state = network.state_dict()
     return {name: as_array(name, entry).copy() for name, entry in state.items() if torch.is_tensor(entry)}
 
 
-def load_weights(network: nn.Module, model: Mapping[str, Array]) -> None:
-    objects = {name: entry for name, entry in network.state_dict().items() if not torch.is_tensor(entry)}
-    network.load_state_dict(objects | {name: to_torch(array) for name, array in model.items()})
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """In hardware: emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
-def _arrange(network: nn.Module, layout: torch.memory_format) -> None:
-    for weight in network.parameters():
-        if weight.ndim == 4:
-            weight.data = weight.data.to(memory_format=layout)
+def load_weights(network: nn.Module, weights: NamedArrays) -> None:
+    """Give the network these values for all its tensors."""
+    extra_state = {name: entry for name, entry in network.state_dict().items() if not torch.is_tensor(entry)}
+    network.load_state_dict(extra_state | {name: to_torch(array) for name, array in weights.items()})
 
 
 @dataclass(frozen=True)
-class Runner:
+class NetworkRunner:
     """A network, with the precision and the memory layout to run it in. Weights keep their own dtype."""
 
     network: nn.Module
@@ -107,31 +131,50 @@ class Runner:
     channels_last: bool = False
 
     @classmethod
-    def fastest(cls, network: nn.Module, data: Dataset, precision: str) -> "Runner":
-        device = data.inputs.device
-        convolves = len(data.shape) == 3 and any(isinstance(m, nn.Conv2d) for m in network.modules())
-        bfloat16 = precision == "bfloat16" or (precision == "auto" and convolves and _has_bfloat16(device))
+    def fastest(cls, network: nn.Module, sample: Dataset, precision: str) -> "NetworkRunner":
+        """Move the network to the sample's device, and return the fastest runner within that precision."""
+        device = sample.inputs.device
         network.to(device)
-        if convolves:
-            _arrange(network, torch.channels_last)
-            try:
-                (runner := cls(network, bfloat16, True)).predict(data.inputs[:2])
-                return runner
-            except RuntimeError:  # a network that calls .view() needs the usual layout
-                _arrange(network, torch.contiguous_format)
-        return cls(network, bfloat16)
+        has_convolutions = any(isinstance(module, nn.Conv2d) for module in network.modules())
+        if len(sample.shape) != 3 or not has_convolutions:
+            return cls(network, bfloat16=precision == "bfloat16")
+        bfloat16 = precision == "bfloat16" or (precision == "auto" and _has_bfloat16(device))
+        _set_memory_format(network, torch.channels_last)
+        runner = cls(network, bfloat16, channels_last=True)
+        try:
+            runner.predict(sample.inputs[:2])
+        except RuntimeError:  # a network that calls .view() needs the usual layout
+            _set_memory_format(network, torch.contiguous_format)
+            return cls(network, bfloat16)
+        return runner
 
     def scores(
         self, inputs: torch.Tensor, forward: Callable[..., torch.Tensor] | None = None
     ) -> torch.Tensor:
-        """`forward` may stand in for the network, as a copy of it does."""
+        """Return the network's float32 scores for a batch. `forward`, such as a copy, may stand in for it."""
+        if forward is None:
+            forward = self.network
         if self.channels_last:
             inputs = inputs.movedim(-3, -1).contiguous().movedim(-1, -3)
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bfloat16):
-            return (forward or self.network)(inputs).float()
+            return forward(inputs).float()
 
     @torch.no_grad()
     def predict(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Return the class that the network, in evaluation mode, gives each input."""
         self.network.eval()
         batches = inputs.split(max(1, _TEST_VALUES // inputs[0].numel()))
         return torch.cat([self.scores(batch).argmax(1) for batch in batches])
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Return whether the device has bfloat16 in hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return cpu_has_bfloat16()
+
+
+def _set_memory_format(network: nn.Module, memory_format: torch.memory_format) -> None:
+    for weight in network.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.to(memory_format=memory_format)

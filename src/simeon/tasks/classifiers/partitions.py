@@ -1,4 +1,4 @@
-"""Deal a data set out to clients."""
+"""Deal a data set's training examples out to sites."""
 
 import numpy as np
 
@@ -6,39 +6,63 @@ from simeon.errors import SettingError
 from simeon.tasks.classifiers.settings import Data
 from simeon.types import Array
 
-_DRAWS = 200  # of a Dirichlet partition, to find one that leaves nobody out
+_DIRICHLET_DRAWS = 200  # to find a partition that leaves nobody out
+_RANDOM_STREAM = 0xDA7A  # sets these draws apart from others of the same seed
 
 
-def _cut(indices: Array, shares: Array) -> list[Array]:
-    return np.split(indices, np.round(shares.cumsum() / shares.sum() * len(indices)).astype(int)[:-1])
+def partition(labels: Array, sites: int, settings: Data, seed: int) -> list[Array]:
+    """Return each site's rows. No row goes to two sites.
 
-
-def partition(labels: Array, clients: int, data: Data, seed: int) -> list[Array]:
-    """Each client's example indices. No example goes to two clients."""
-    count = min(data.examples or len(labels), len(labels))
-    if clients > count:
-        raise SettingError(f"{count:,} examples cannot give data to {clients:,} clients")
-    random = np.random.default_rng([seed, 0xDA7A])
-    sizes = random.permutation(np.geomspace(1, data.size_spread, clients))
-    order = random.permutation(len(labels))[:count]
-    if data.partition == "iid":
-        parts = _cut(order, sizes)
-    elif data.partition == "sorted":  # McMahan et al., 2017: a few runs of the label-sorted data each
-        owners = random.permutation(np.repeat(np.arange(clients), min(data.shards, count)))
-        shards = _cut(order[labels[order].argsort(kind="stable")], sizes[owners])
-        parts = [np.concatenate([shards[i] for i in mine]) for mine in owners.argsort().reshape(clients, -1)]
-    else:  # each class is shared out in proportions drawn from Dirichlet(α)
-        classes = [order[labels[order] == label] for label in np.unique(labels[order])]
-        for _ in range(_DRAWS):
-            cuts = [
-                _cut(members, sizes * random.dirichlet(np.full(clients, data.alpha))) for members in classes
-            ]
-            parts = [np.concatenate(pieces) for pieces in zip(*cuts, strict=True)]
-            if all(map(len, parts)):
-                break
-    if empty := sum(not len(part) for part in parts):
-        remedy = "raise data.alpha" if data.partition == "dirichlet" else "lower data.size_spread"
+    Raises a SettingError if some site would get none.
+    """
+    count = min(settings.examples or len(labels), len(labels))
+    if sites > count:
+        raise SettingError(f"{count:,} examples cannot give data to {sites:,} clients")
+    random = np.random.default_rng([seed, _RANDOM_STREAM])
+    sizes = random.permutation(np.geomspace(1, settings.size_spread, sites))
+    rows = random.permutation(len(labels))[:count]
+    if settings.partition == "iid":
+        parts = _split(rows, sizes)
+    elif settings.partition == "sorted":
+        parts = _sorted_shards(rows, labels, sizes, min(settings.shards, count), random)
+    else:
+        parts = _dirichlet(rows, labels, sizes, settings.alpha, random)
+    empty = sum(len(part) == 0 for part in parts)
+    if empty:
+        remedy = "raise data.alpha" if settings.partition == "dirichlet" else "lower data.size_spread"
         raise SettingError(
-            f"the partition leaves {empty} of {clients} clients without data: {remedy}, or have fewer"
+            f"the partition leaves {empty} of {sites} clients without data: {remedy}, or have fewer"
         )
+    return parts
+
+
+def _split(rows: Array, sizes: Array) -> list[Array]:
+    """Cut the rows into runs whose lengths are in proportion to the sizes."""
+    ends = np.round(sizes.cumsum() / sizes.sum() * len(rows)).astype(int)
+    return np.split(rows, ends[:-1])
+
+
+def _sorted_shards(
+    rows: Array, labels: Array, sizes: Array, shards_each: int, random: np.random.Generator
+) -> list[Array]:
+    """Give each site a few runs of the label-sorted rows (McMahan et al., 2017)."""
+    owners = random.permutation(np.repeat(np.arange(len(sizes)), shards_each))
+    shards = _split(rows[labels[rows].argsort(kind="stable")], sizes[owners])
+    parts = []
+    for site_shards in owners.argsort().reshape(len(sizes), -1):
+        parts.append(np.concatenate([shards[index] for index in site_shards]))
+    return parts
+
+
+def _dirichlet(
+    rows: Array, labels: Array, sizes: Array, alpha: float, random: np.random.Generator
+) -> list[Array]:
+    """Share each class out in proportions that are drawn from Dirichlet(α)."""
+    classes = [rows[labels[rows] == label] for label in np.unique(labels[rows])]
+    concentration = np.full(len(sizes), alpha)
+    for _ in range(_DIRICHLET_DRAWS):
+        by_class = [_split(class_rows, sizes * random.dirichlet(concentration)) for class_rows in classes]
+        parts = [np.concatenate(pieces) for pieces in zip(*by_class, strict=True)]
+        if all(len(part) for part in parts):
+            break
     return parts

@@ -12,12 +12,16 @@ from simeon.settings import Settings
 from simeon.storage import Format
 
 OWN_DATA = "images", "npz", "csv", "factory"
+"""The kinds of data that are the user's, and so may be private."""
 PARTITION_KEYS = "partition", "alpha", "shards", "size_spread", "examples", "reshard"
+"""The keys of [data] that say how examples are dealt out, and not what they are."""
 ENCODING = Format("input encoding", 1)
 ENCODING_FILE = "encoding.json"
 
 
 class Data(Settings):
+    """The [data] table: where the examples come from, and how they are dealt out to the sites."""
+
     name: Literal["digits", "fashion-mnist", "cifar10", "images", "npz", "csv", "factory"] = "digits"
     path: str | None = None
     public: str | None = None
@@ -49,6 +53,8 @@ class Data(Settings):
 
 
 class Network(Settings):
+    """The [model] table: a built-in network, or a function that returns the user's own."""
+
     name: Literal["perceptron", "vgg"] = "perceptron"
     convolutions: int = Field(2, gt=0, le=8)
     hidden: list[Annotated[int, Field(gt=0, le=65_536)]] = Field([32], max_length=64)
@@ -64,6 +70,8 @@ class Network(Settings):
 
 
 class Training(Settings):
+    """The [training] table: each site's SGD in a round."""
+
     steps: Annotated[int, Field(gt=0, le=1_000_000)] | None = None
     epochs: int = Field(1, gt=0, le=1_000)
     batch_size: int = Field(32, gt=0, le=1_000_000)
@@ -82,7 +90,7 @@ class Training(Settings):
 
 
 def table_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's CSV files without the litter that other programs leave."""
+    """Return the file itself, or a folder's CSV files without the litter that other programs leave."""
     if not path.is_dir():
         return [path]
     return sorted(

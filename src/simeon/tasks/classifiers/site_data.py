@@ -4,9 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
-import torch
-
 from simeon.tasks.classifiers.data import Dataset
 from simeon.types import Array
 
@@ -59,15 +56,3 @@ class SiteData:
     def test_rows(self) -> Array | slice:
         """The test rows that the site evaluates on."""
         return self.test_part if self.held_out is None else self.held_out
-
-
-def evaluation_data(inputs: Array, labels: Array, encoding: dict[str, Any]) -> SiteData:
-    """Return data that has these encoded examples to evaluate on, and none to train on."""
-    test_inputs = torch.tensor(inputs)
-    test_labels = torch.tensor(labels)
-    classes = len(encoding["classes"])
-    brightest = float(test_inputs.max())
-    dataset = Dataset(
-        test_inputs[:0], test_labels[:0], test_inputs, test_labels, classes, brightest, {}, encoding
-    )
-    return SiteData(dataset, np.arange(0))

@@ -18,7 +18,7 @@ from simeon.tasks.classifiers.model import FederatedNetwork
 from simeon.tasks.classifiers.networks import load_weights, weights_of
 from simeon.tasks.classifiers.settings import Training
 from simeon.tasks.classifiers.site_data import SiteData
-from simeon.tasks.classifiers.training import Job, Trainer, choose_trainer
+from simeon.tasks.classifiers.training import BatchPlan, Trainer, choose_trainer
 from simeon.transport.payloads import digest
 from simeon.types import Array, NamedArrays
 
@@ -103,9 +103,9 @@ class Classifier(BatchedTask, LabelledTask, TunableTask):
         """Train on for `training.fine_tune` epochs, and return that model and both models' accuracy."""
         shared_settings = self.training.model_dump(include={"batch_size", "learning_rate", "momentum"})
         settings = Training(epochs=self.training.fine_tune, **shared_settings)
-        job = Job.draw(data.rows, settings, 1, context.random)
-        trainer = choose_trainer(self.network.runner, data.dataset, settings)
-        (weights,) = trainer.train(self.network.whole(model), [job])
+        plan = BatchPlan.draw(data.rows, settings, 1, context.random)
+        trainer = choose_trainer(self.network.runner, self.network.sample, settings)
+        (weights,) = trainer.train(self.network.whole(model), data.dataset, [plan])
         tuned = self.network.federated(weights)
         return tuned, {"global": self._site_accuracy(model, data), "tuned": self._site_accuracy(tuned, data)}
 
@@ -115,9 +115,9 @@ class Classifier(BatchedTask, LabelledTask, TunableTask):
 
     def _rehearse(self, dataset: Dataset) -> None:
         """Take a step from the first weights, or a network that always fails would only send zeros."""
-        job = Job(np.arange(2)[None] % len(dataset.labels), seed=0)
+        plan = BatchPlan(np.arange(2)[None] % len(dataset.labels), seed=0)
         try:
-            list(replace(self._trainer, data=dataset).train(self.network.first, [job]))
+            list(self._trainer.train(self.network.first, dataset, [plan]))
         except Exception as error:
             raise SettingError(f"the app's network cannot be trained: it raised {error!r}") from error
 
@@ -125,17 +125,17 @@ class Classifier(BatchedTask, LabelledTask, TunableTask):
         self, model: NamedArrays, group: list[tuple[SiteData, Context]]
     ) -> Iterator[NamedArrays]:
         sites = [data for data, _ in group]
-        jobs = [self._draw_job(data, context.random) for data, context in group]
-        trainer = replace(self._trainer, data=_relabelled(sites))
-        for weights in trainer.train(self.network.whole(model), jobs, sites[0].poison):
+        plans = [self._draw_plan(data, context.random) for data, context in group]
+        dataset = _with_noisy_labels(sites)
+        for weights in self._trainer.train(self.network.whole(model), dataset, plans, sites[0].poison):
             yield self.network.federated(weights)
 
-    def _draw_job(self, data: SiteData, random: np.random.Generator) -> Job:
+    def _draw_plan(self, data: SiteData, random: np.random.Generator) -> BatchPlan:
         effort = 1 if data.poison is None else data.poison.effort
-        job = Job.draw(data.rows, self.training, effort, random)
+        plan = BatchPlan.draw(data.rows, self.training, effort, random)
         if data.bait is None:
-            return job
-        return job.baited(data.bait.rows, data.bait.share, random)
+            return plan
+        return plan.with_bait(data.bait.rows, data.bait.share, random)
 
     def _train_privately(self, model: NamedArrays, data: SiteData, context: Context) -> NamedArrays:
         dataset = data.dataset
@@ -160,7 +160,7 @@ class Classifier(BatchedTask, LabelledTask, TunableTask):
         return float(np.average(hits, weights=weights[rows]))
 
 
-def _relabelled(sites: list[SiteData]) -> Dataset:
+def _with_noisy_labels(sites: list[SiteData]) -> Dataset:
     """Return the data set that these sites share, with any noisy labels in place of the true ones."""
     dataset = sites[0].dataset
     noisy = [site for site in sites if site.noisy_labels is not None]

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import math
 import tarfile
 import urllib.request
 import zlib
@@ -17,8 +18,8 @@ from platformdirs import user_cache_path
 from simeon.errors import FileError
 from simeon.storage import replacing
 from simeon.tasks.classifiers.settings import Data
-from simeon.tasks.classifiers.sources.examples import Examples, hold_out
-from simeon.tasks.classifiers.sources.own import images
+from simeon.tasks.classifiers.sources.examples import Examples
+from simeon.tasks.classifiers.sources.images import read_images
 
 FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 FASHION_DEBIAN = Path("/usr/share/datasets/fashion-mnist")
@@ -32,10 +33,78 @@ FASHION_FILES = {
 CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"  # the edition with no pickles
 CIFAR_SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 _CIFAR_CLASSES = "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"
+_CIFAR_TRAINING_FILES = [f"data_batch_{number}.bin" for number in range(1, 6)]
+_CIFAR_TEST_FILES = ["test_batch.bin"]
+_CIFAR_SHAPE = 3, 32, 32
+_FASHION_SHAPE = 1, 28, 28
+_IDX_IMAGES_HEADER = 16  # bytes
+_IDX_LABELS_HEADER = 8
 _MAX_FILE = 2**28  # bytes; more than any of these holds
+_TIMEOUT = 60  # seconds
+
+Opener = Callable[[Path, str], Any]
+"""`open`, or a function like it that unpacks the file."""
 
 
-def _checked(path: Path, sha256: str, opener: Callable[[Path, str], Any]) -> bytes:
+def digits(settings: Data) -> Examples:
+    """Return scikit-learn's 8×8 handwritten digits, which need no download."""
+    from sklearn.datasets import load_digits
+
+    dataset = load_digits()
+    return Examples.from_arrays([dataset.images[:, None].astype(np.uint8), dataset.target], "digits")
+
+
+def fashion_mnist(settings: Data) -> Examples:
+    """Return Fashion-MNIST, from the settings' folder, from Debian's package, or else from its authors.
+
+    Raises a FileError if the published files cannot be had.
+    """
+    arrays = []
+    for name, sha256 in FASHION_FILES.items():
+        if settings.path:
+            path = Path(settings.path, name)
+        elif FASHION_DEBIAN.is_dir():
+            path = FASHION_DEBIAN / name
+        else:
+            path = _download(f"{FASHION_URL}/{name}", sha256, gzip.open)
+        values = np.frombuffer(_read_checked(path, sha256, gzip.open), np.uint8)
+        if "images" in name:
+            arrays.append(values[_IDX_IMAGES_HEADER:].reshape(-1, *_FASHION_SHAPE))
+        else:
+            arrays.append(values[_IDX_LABELS_HEADER:])
+    return Examples.from_arrays(arrays, "fashion-mnist")
+
+
+def cifar10(settings: Data) -> Examples:
+    """Return CIFAR-10, from the official binary archive or from a folder of images.
+
+    Raises a FileError if neither can be had.
+    """
+    if settings.path and Path(settings.path).is_dir():
+        return read_images(settings)
+    path = Path(settings.path) if settings.path else _download(CIFAR_URL, CIFAR_SHA256, open)
+    files = _unpack(_read_checked(path, CIFAR_SHA256, open))
+    arrays = []
+    for names in (_CIFAR_TRAINING_FILES, _CIFAR_TEST_FILES):
+        values = np.frombuffer(b"".join(files[name] for name in names), np.uint8)
+        records = values.reshape(-1, 1 + math.prod(_CIFAR_SHAPE))  # a label, then three planes of pixels
+        arrays.append(records[:, 1:].reshape(-1, *_CIFAR_SHAPE))
+        arrays.append(np.array(_CIFAR_CLASSES)[records[:, 0]])
+    return Examples.from_arrays(arrays, "cifar10")
+
+
+def _unpack(content: bytes) -> dict[str, bytes]:
+    """Return a tar archive's files, by their names without folders."""
+    files = {}
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        for entry in archive:
+            file = archive.extractfile(entry)
+            if file is not None:
+                files[Path(entry.name).name] = file.read()
+    return files
+
+
+def _read_checked(path: Path, sha256: str, opener: Opener) -> bytes:
     try:
         with opener(path, "rb") as file:
             content: bytes = file.read(_MAX_FILE)
@@ -46,49 +115,18 @@ def _checked(path: Path, sha256: str, opener: Callable[[Path, str], Any]) -> byt
     return content
 
 
-def _obtain(url: str, sha256: str, local: Path | None, opener: Callable[[Path, str], Any]) -> bytes:
-    """The file's checked content: from `local` if that is given, or else from the cache."""
-    path = local or user_cache_path("simeon") / url.rpartition("/")[2]
-    if not local and not path.exists():
-        try:
-            with urllib.request.urlopen(url, timeout=60) as response:
-                content = response.read(_MAX_FILE)
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except (OSError, HTTPException) as error:
-            raise FileError(f"cannot download {url} ({error}); set data.path to a copy") from error
-        with replacing(path) as scratch:
-            scratch.write_bytes(content)
-            _checked(scratch, sha256, opener)
-    return _checked(path, sha256, opener)
-
-
-def digits(_: Data) -> Examples:
-    from sklearn.datasets import load_digits
-
-    found = load_digits()
-    return Examples(found.images[:, None].astype(np.uint8), found.target, hold_out(found.target))
-
-
-def fashion_mnist(data: Data) -> Examples:
-    folder = Path(data.path) if data.path else FASHION_DEBIAN if FASHION_DEBIAN.is_dir() else None
-    parts = []
-    for name, sha256 in FASHION_FILES.items():
-        content = _obtain(f"{FASHION_URL}/{name}", sha256, folder and folder / name, gzip.open)
-        values = np.frombuffer(content, np.uint8)
-        parts.append(values[16:].reshape(-1, 1, 28, 28) if "images" in name else values[8:])
-    return Examples.joined(*parts)
-
-
-def cifar10(data: Data) -> Examples:
-    """From the official binary archive, or from a folder of images."""
-    if data.path and Path(data.path).is_dir():
-        return images(data)
-    content = _obtain(CIFAR_URL, CIFAR_SHA256, Path(data.path) if data.path else None, open)
-    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
-        batches = {Path(m.name).name: file.read() for m in archive if (file := archive.extractfile(m))}
-    parts = []
-    for names in ([f"data_batch_{i}.bin" for i in range(1, 6)], ["test_batch.bin"]):
-        # A record is a label and then three planes of pixels.
-        records = np.frombuffer(b"".join(batches[name] for name in names), np.uint8).reshape(-1, 3073)
-        parts += [records[:, 1:].reshape(-1, 3, 32, 32), np.array(_CIFAR_CLASSES)[records[:, 0]]]
-    return Examples.joined(*parts)
+def _download(url: str, sha256: str, opener: Opener) -> Path:
+    """Return the file's place in the cache, having fetched and checked it unless it was there."""
+    path = user_cache_path("simeon") / url.rpartition("/")[2]
+    if path.exists():
+        return path
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
+            content = response.read(_MAX_FILE)
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except (OSError, HTTPException) as error:
+        raise FileError(f"cannot download {url} ({error}); set data.path to a copy") from error
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+        _read_checked(scratch, sha256, opener)
+    return path

@@ -1,48 +1,64 @@
-"""What the ways of training have in common: minibatch SGD on cross-entropy, from one global model."""
+"""What the trainers have in common: minibatch SGD on cross-entropy, from one global model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from simeon.tasks.classifiers.data import Dataset
-from simeon.tasks.classifiers.networks import Runner
+from simeon.tasks.classifiers.networks import NetworkRunner
 from simeon.tasks.classifiers.settings import Training
 from simeon.tasks.classifiers.site_data import Poison
-from simeon.tasks.classifiers.training.jobs import Job
-from simeon.types import Array
-
-Weights = Mapping[str, Array]
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch, and leave the caller's generators as they were."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        yield
+from simeon.tasks.classifiers.training.plans import BatchPlan
+from simeon.types import NamedArrays
 
 
 @dataclass
 class Trainer(ABC):
-    runner: Runner
-    data: Dataset
+    """One way to train a network for many clients. All give the same models, but for rounding.
+
+    Attributes:
+        sample: Data that the network may be tried on, on the device that it is trained on.
+    """
+
+    runner: NetworkRunner
+    sample: Dataset
     settings: Training
 
     @abstractmethod
-    def train(self, model: Weights, jobs: Sequence[Job], attack: Poison | None = None) -> Iterator[Weights]:
-        """Each job's trained model, in order."""
+    def train(
+        self, model: NamedArrays, dataset: Dataset, plans: Sequence[BatchPlan], poison: Poison | None = None
+    ) -> Iterator[NamedArrays]:
+        """Yield the model as each client's plan trains it, in order. `model` is not changed."""
 
-    def _batch(self, indices: torch.Tensor, attack: Poison | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """Inputs and labels for (clients, batch) indices."""
-        data = self.data
-        inputs = data.inputs.index_select(0, indices.flatten()).unflatten(0, indices.shape)
-        labels = data.labels[indices]
-        if attack is not None:
-            attack.tamper(inputs, labels, data.classes, data.brightest)
-        return inputs, labels
+    def proximal_weight(self, poison: Poison | None) -> float:
+        """Return the weight of ½‖w − global‖² in the loss."""
+        if poison is None:
+            return self.settings.proximal
+        return self.settings.proximal + poison.proximal
 
-    def _proximal(self, attack: Poison | None) -> float:
-        return self.settings.proximal + (attack.proximal if attack else 0.0)
+
+def take_batches(
+    dataset: Dataset, rows: torch.Tensor, poison: Poison | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return copies of the inputs and labels for rows of the shape (clients, batch), with any poison."""
+    inputs = dataset.inputs.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    labels = dataset.labels[rows]
+    if poison is not None:
+        poison.tamper(inputs, labels, dataset.classes, dataset.brightest)
+    return inputs, labels
+
+
+def count_values(model: NamedArrays) -> int:
+    """Return how many numbers the model has."""
+    return sum(array.size for array in model.values())
+
+
+@contextmanager
+def torch_seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch for a block, and then put the caller's generators back as they were."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield

@@ -1,88 +1,143 @@
-"""Any network on a GPU: many clients at once, since one client's small batches would leave it idle."""
+"""Train any network on a GPU, for many clients at once, since one client's batches would leave it idle."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.sgd import sgd
 
 from simeon.arrays.tensors import as_array
+from simeon.tasks.classifiers.data import Dataset
 from simeon.tasks.classifiers.networks import load_weights, weights_of
 from simeon.tasks.classifiers.site_data import Poison
-from simeon.tasks.classifiers.training.base import Trainer, Weights, seeded
-from simeon.tasks.classifiers.training.jobs import Job, lockstep
+from simeon.tasks.classifiers.training.base import Trainer, count_values, take_batches, torch_seeded
+from simeon.tasks.classifiers.training.plans import PADDING, BatchPlan, side_by_side
+from simeon.types import NamedArrays
 
 _GROUP_INPUTS = 1 << 23  # input values in one step of a group, which bounds the activations
 _GROUP_WEIGHTS = 1 << 27
 
-Stacks = dict[str, torch.Tensor]
+
+@dataclass(frozen=True)
+class _Stacks:
+    """Several clients' training state. Each tensor but the `starts` has the clients along its first axis.
+
+    Attributes:
+        starts: The global model's parameters and buffers.
+        tensors: The clients' copies of them.
+        velocities: The momentum of each trainable one.
+    """
+
+    starts: dict[str, torch.Tensor]
+    tensors: dict[str, torch.Tensor]
+    velocities: dict[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, network: nn.Module, clients: int) -> "_Stacks":
+        starts = dict(network.named_buffers()) | dict(network.named_parameters())
+        tensors = {
+            name: start.detach().expand(clients, *start.shape).clone() for name, start in starts.items()
+        }
+        trainable = [name for name, start in starts.items() if start.requires_grad]
+        return cls(starts, tensors, {name: torch.zeros_like(tensors[name]) for name in trainable})
+
+    def select(self, clients: torch.Tensor) -> "_Stacks":
+        """Return a copy of those clients' state."""
+        tensors = {name: stack[clients] for name, stack in self.tensors.items()}
+        velocities = {name: stack[clients] for name, stack in self.velocities.items()}
+        return _Stacks(self.starts, tensors, velocities)
+
+    def assign(self, clients: torch.Tensor, selection: "_Stacks") -> None:
+        """Write back what `select` gave for those clients."""
+        for name, stack in self.tensors.items():
+            stack[clients] = selection.tensors[name]
+        for name, stack in self.velocities.items():
+            stack[clients] = selection.velocities[name]
 
 
 class StackedTrainer(Trainer):
+    """Vectorises the network over the clients, with `torch.vmap`."""
+
     def works(self) -> bool:
-        """Not every network can be vectorised: recurrent layers cannot, nor code that branches on data."""
-        job = Job(np.array([[0, 1]]), 0)
-        with suppress(RuntimeError):
-            return bool(self._train(weights_of(self.runner.network), [job, job], None))
-        return False
+        """Return whether the network can be vectorised. Recurrent layers cannot, nor branches on data."""
+        plan = BatchPlan(np.array([[0, 1]]), seed=0)
+        try:
+            self._train_group(weights_of(self.runner.network), self.sample, [plan, plan], None)
+        except RuntimeError:
+            return False
+        return True
 
-    def train(self, model: Weights, jobs: Sequence[Job], attack: Poison | None = None) -> Iterator[Weights]:
-        inputs = self.settings.batch_size * self.data.inputs[0].numel()
-        most = max(1, min(_GROUP_INPUTS // inputs, _GROUP_WEIGHTS // sum(a.size for a in model.values())))
-        for start in range(0, len(jobs), most):
-            yield from self._train(model, list(jobs[start : start + most]), attack)
+    def train(
+        self, model: NamedArrays, dataset: Dataset, plans: Sequence[BatchPlan], poison: Poison | None = None
+    ) -> Iterator[NamedArrays]:
+        """Train in groups whose weights and activations fit in memory."""
+        batch_values = self.settings.batch_size * dataset.inputs[0].numel()
+        group_size = max(1, min(_GROUP_INPUTS // batch_values, _GROUP_WEIGHTS // count_values(model)))
+        for start in range(0, len(plans), group_size):
+            yield from self._train_group(model, dataset, plans[start : start + group_size], poison)
 
-    def _train(self, model: Weights, jobs: list[Job], attack: Poison | None) -> list[Weights]:
-        network, plan = self.runner.network.train(), lockstep(jobs)
+    def _train_group(
+        self, model: NamedArrays, dataset: Dataset, plans: Sequence[BatchPlan], poison: Poison | None
+    ) -> list[NamedArrays]:
+        network = self.runner.network.train()
         load_weights(network, model)
-        starts: Stacks = dict(network.named_parameters()) | dict(network.named_buffers())
-        stacks = {name: t.detach().expand(len(jobs), *t.shape).clone() for name, t in starts.items()}
-        velocities = {name: torch.zeros_like(stacks[name]) for name, t in starts.items() if t.requires_grad}
-        device = self.data.inputs.device
-        with seeded(jobs[0].seed, device):
-            for indices, lengths in zip(
-                torch.from_numpy(plan.clip(0)).to(device), (plan >= 0).sum(2), strict=True
-            ):
-                inputs, labels = self._batch(indices, attack)
+        stacks = _Stacks.of(network, len(plans))
+        proximal = self.proximal_weight(poison)
+        device = dataset.inputs.device
+        rows = side_by_side(plans)
+        steps = zip(torch.from_numpy(rows.clip(0)).to(device), (rows != PADDING).sum(2), strict=True)
+        with torch_seeded(plans[0].seed, device):
+            for step_rows, lengths in steps:
+                inputs, labels = take_batches(dataset, step_rows, poison)
                 # Padding would count in BatchNorm's statistics, so each length of batch steps apart.
                 for length in np.unique(lengths[lengths > 0]).tolist():
-                    batch = inputs[:, :length], labels[:, :length]
                     if (lengths == length).all():
-                        self._step(stacks, velocities, starts, attack, *batch)
+                        self._step(stacks, inputs[:, :length], labels[:, :length], proximal)
                         continue
-                    who = torch.from_numpy(np.flatnonzero(lengths == length)).to(device)
-                    some = [{name: t[who] for name, t in state.items()} for state in (stacks, velocities)]
-                    self._step(some[0], some[1], starts, attack, batch[0][who], batch[1][who])
-                    for state, part in zip((stacks, velocities), some, strict=True):
-                        for name in state:
-                            state[name][who] = part[name]
-        trained = {id(starts[name]): as_array(name, stack) for name, stack in stacks.items()}
-        names = network.state_dict(keep_vars=True)  # tied weights have two
-        stacked = {name: trained[id(t)] for name, t in names.items() if id(t) in trained}
-        return [{**model, **{name: t[i, ...] for name, t in stacked.items()}} for i in range(len(jobs))]
+                    clients = torch.from_numpy(np.flatnonzero(lengths == length)).to(device)
+                    selection = stacks.select(clients)
+                    self._step(selection, inputs[clients, :length], labels[clients, :length], proximal)
+                    stacks.assign(clients, selection)
+        return self._unstack(stacks, model, len(plans))
 
-    def _step(
-        self,
-        stacks: Stacks,
-        velocities: Stacks,
-        starts: Stacks,
-        attack: Poison | None,
-        inputs: torch.Tensor,
-        labels: torch.Tensor,
-    ) -> None:
-        settings, proximal, runner = self.settings, self._proximal(attack), self.runner
-        learnt = {name: stacks[name].detach().requires_grad_() for name in velocities}
-        forward = torch.vmap(partial(torch.func.functional_call, runner.network), randomness="different")
-        scores = replace(runner, channels_last=False).scores(inputs, partial(forward, stacks | learnt))
+    def _step(self, stacks: _Stacks, inputs: torch.Tensor, labels: torch.Tensor, proximal: float) -> None:
+        trainable = {name: stacks.tensors[name].detach().requires_grad_() for name in stacks.velocities}
+        call = torch.vmap(partial(torch.func.functional_call, self.runner.network), randomness="different")
+        runner = replace(self.runner, channels_last=False)
+        scores = runner.scores(inputs, partial(call, stacks.tensors | trainable))
+        # The sum of the clients' mean losses gives each client its own gradient.
         loss = nn.functional.cross_entropy(scores.flatten(0, 1), labels.flatten()) * len(labels)
-        gradients = torch.autograd.grad(loss, list(learnt.values()), materialize_grads=True)
-        weights, steps = [stacks[name] for name in velocities], list(velocities.values())
+        gradients = list(torch.autograd.grad(loss, list(trainable.values()), materialize_grads=True))
         with torch.no_grad():
-            torch._foreach_mul_(steps, settings.momentum)
-            torch._foreach_add_(steps, gradients)
             if proximal:
-                torch._foreach_add_(steps, [stacks[name] - starts[name] for name in learnt], alpha=proximal)
-            torch._foreach_sub_(weights, steps, alpha=settings.learning_rate)
+                for index, name in enumerate(trainable):
+                    drift = stacks.tensors[name] - stacks.starts[name]
+                    gradients[index] = gradients[index].add(drift, alpha=proximal)
+            sgd(
+                [stacks.tensors[name] for name in trainable],
+                gradients,
+                list(stacks.velocities.values()),
+                foreach=True,
+                lr=self.settings.learning_rate,
+                momentum=self.settings.momentum,
+                weight_decay=0,
+                dampening=0,
+                nesterov=False,
+                maximize=False,
+            )
+
+    def _unstack(self, stacks: _Stacks, model: NamedArrays, clients: int) -> list[NamedArrays]:
+        """Return each client's model, under the state dict's names. Tied weights have two of those."""
+        by_identity = {
+            id(stacks.starts[name]): as_array(name, stack) for name, stack in stacks.tensors.items()
+        }
+        state = self.runner.network.state_dict(keep_vars=True)
+        by_name = {name: by_identity[id(entry)] for name, entry in state.items() if id(entry) in by_identity}
+        models: list[NamedArrays] = []
+        for client in range(clients):
+            trained = {name: stack[client, ...] for name, stack in by_name.items()}
+            models.append({**model, **trained})
+        return models

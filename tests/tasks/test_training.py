@@ -14,9 +14,9 @@ import simeon
 from simeon.attacks import Backdoor, LabelFlip
 from simeon.experiment.classification import load_dataset
 from simeon.experiment.schema import Experiment
-from simeon.tasks.classifiers.networks import Runner, perceptron, vgg, weights_of
+from simeon.tasks.classifiers.networks import NetworkRunner, perceptron, vgg, weights_of
 from simeon.tasks.classifiers.settings import Training
-from simeon.tasks.classifiers.training import Job, separate
+from simeon.tasks.classifiers.training import BatchPlan, separate
 from simeon.tasks.classifiers.training.perceptron import PerceptronTrainer
 from simeon.tasks.classifiers.training.separate import SeparateTrainer
 from simeon.tasks.classifiers.training.stacked import StackedTrainer
@@ -51,11 +51,11 @@ def digits(device="cpu"):
     return load_dataset(Experiment(training=Training(device=device)))
 
 
-def plain_loop(network, data, job, training, attack):
+def plain_loop(network, data, plan, training, attack):
     start, network = list(network.parameters()), copy.deepcopy(network).train()
     optimiser = torch.optim.SGD(network.parameters(), training.learning_rate, training.momentum)
     proximal = training.proximal + (attack.proximal if attack else 0)
-    for row in job.batches:
+    for row in plan.batches:
         inputs, labels, real = data.inputs[None, row], data.labels[None, row], row >= 0
         if attack:
             attack.tamper(inputs, labels, 10, data.brightest)
@@ -86,11 +86,11 @@ def test_each_trainer_equals_torchs_own_sgd(kind, device, training, attack, rand
     torch.manual_seed(0)
     network = perceptron((64,), [16, 12], 10) if kind is PerceptronTrainer else Tied()
     starts = (5, 18, 60) if attack is None or kind is not StackedTrainer else (34, 43, 60)
-    jobs = [Job.draw(np.arange(start, 2 * start), training, 1, random) for start in starts]
-    expected = [plain_loop(network, digits(), job, training, attack) for job in jobs]
+    plans = [BatchPlan.draw(np.arange(start, 2 * start), training, 1, random) for start in starts]
+    expected = [plain_loop(network, digits(), plan, training, attack) for plan in plans]
     model, data = weights_of(network), digits(device)
-    trainer = kind(Runner.fastest(network, data, "float32"), data, training)
-    for found, wanted in zip(trainer.train(model, jobs, attack), expected, strict=True):
+    trainer = kind(NetworkRunner.fastest(network, data, "float32"), data, training)
+    for found, wanted in zip(trainer.train(model, data, plans, attack), expected, strict=True):
         assert found.keys() == wanted.keys()
         for name in wanted:
             assert_allclose(found[name], wanted[name], atol=1e-4, strict=True, err_msg=name)
@@ -98,21 +98,25 @@ def test_each_trainer_equals_torchs_own_sgd(kind, device, training, attack, rand
 
 def test_only_networks_that_can_be_vectorised_are_stacked():
     def works(network):
-        return StackedTrainer(Runner.fastest(network, digits(), "bfloat16"), digits(), Training()).works()
+        return StackedTrainer(
+            NetworkRunner.fastest(network, digits(), "bfloat16"), digits(), Training()
+        ).works()
 
     assert works(vgg((1, 8, 8), 2, 10))
     assert not works(Recurrent())
 
 
 @pytest.mark.parametrize("build", [lambda: vgg((1, 8, 8), 1, 10), Recurrent])
-def test_dropout_follows_the_job_whatever_the_threads(build, random, monkeypatch):
+def test_dropout_follows_the_plan_whatever_the_threads(build, random, monkeypatch):
     monkeypatch.setattr(separate, "_SMALL", 0)
     training, network, threads = Training(steps=2), build(), torch.get_num_threads()
-    trainer = SeparateTrainer(Runner.fastest(network, digits(), "auto"), digits(), training)
-    job = Job.draw(np.arange(100), training, 1, random)
+    trainer = SeparateTrainer(NetworkRunner.fastest(network, digits(), "auto"), digits(), training)
+    plan = BatchPlan.draw(np.arange(100), training, 1, random)
     try:
         torch.set_num_threads(2)
-        first, other, *same = trainer.train(weights_of(network), [job, replace(job, seed=1), *[job] * 5])
+        first, other, *same = trainer.train(
+            weights_of(network), digits(), [plan, replace(plan, seed=1), *[plan] * 5]
+        )
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
@@ -123,7 +127,7 @@ def test_dropout_follows_the_job_whatever_the_threads(build, random, monkeypatch
 
 @pytest.mark.parametrize("p", [0.0, 0.2, 0.5, 1.0])
 def test_the_quick_dropout_drops_its_share_and_keeps_the_mean(p):
-    layer = separate._Dropout(p)
+    layer = separate._FastDropout(p)
     layer.bits = np.random.SFC64(0)
     for inputs in (
         torch.ones(99, 7, 13, 11).to(memory_format=torch.channels_last),
@@ -138,8 +142,8 @@ def test_the_quick_dropout_drops_its_share_and_keeps_the_mean(p):
 def test_bfloat16_is_for_convolutions_and_hardware_that_has_it(monkeypatch):
     for hardware in (False, True):
         monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda hardware=hardware: hardware)
-        assert Runner.fastest(vgg((1, 8, 8), 1, 10), digits(), "auto").bfloat16 == hardware
-        assert not Runner.fastest(perceptron((64,), [8], 10), digits(), "auto").bfloat16
+        assert NetworkRunner.fastest(vgg((1, 8, 8), 1, 10), digits(), "auto").bfloat16 == hardware
+        assert not NetworkRunner.fastest(perceptron((64,), [8], 10), digits(), "auto").bfloat16
 
 
 def test_a_missing_gpu_is_named(monkeypatch):

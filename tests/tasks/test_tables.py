@@ -11,7 +11,7 @@ from simeon.federation.record import Record
 from simeon.tasks.classifiers.labels import check_classes
 from simeon.tasks.classifiers.settings import Data
 from simeon.tasks.classifiers.sources.examples import Examples
-from simeon.tasks.classifiers.sources.tables import tables
+from simeon.tasks.classifiers.sources.tables import read_tables
 
 CLEAN = "age,dose,ward,outcome\n" + "".join(
     f"{30 + i},{i / 4},{'AB'[i % 3 > 0]},{'well' if i % 2 else 'ill'}\n" for i in range(20)
@@ -21,7 +21,9 @@ CLEAN = "age,dose,ward,outcome\n" + "".join(
 def read(tmp_path, second):
     (tmp_path / "a.csv").write_text(CLEAN)
     (tmp_path / "b.csv").write_bytes(second if isinstance(second, bytes) else second.encode())
-    found = tables(Data(name="csv", path=str(tmp_path), label="Outcome", categories=["ward"], ignore=["id"]))
+    found = read_tables(
+        Data(name="csv", path=str(tmp_path), label="Outcome", categories=["ward"], ignore=["id"])
+    )
     return found.columns, *(part.tolist() for part in (found.inputs, found.labels, found.test, found.sites))
 
 
