@@ -44,7 +44,7 @@ def summarise(folder: Path, records: Sequence[Record]) -> None:
     columns = _run_columns(summaries, shown_metrics(records, _MAX_METRICS), main_goal(records))
     print_table([heading for heading, _ in columns], zip(*(cells for _, cells in columns), strict=True))
     for summary in summaries:
-        for notice in summary.notices:
+        for notice in filter(None, [summary.early_stop, *summary.warnings]):
             announce(f"{summary.rule} {notice}")
         skipped = [entry.skipped for entry in summary.record.rounds if entry.skipped]
         if skipped:

@@ -127,7 +127,9 @@ def _choose_scale(axes: Axes, metric: str, curves: list[Curve]) -> None:
     else:
         return
     if reach < max(peaks):
-        axes.set_ylim(lowest / 2 if lowest > 0 else 2 * lowest, highest)
+        margin = tamest_peak / 2
+        bottom = lowest / 2 if lowest > 0 else lowest - margin
+        axes.set_ylim(bottom, highest + margin)
     # Matplotlib's own labels for these scales are formulas, which the style does not parse.
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())

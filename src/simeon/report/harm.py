@@ -13,6 +13,9 @@ from simeon.report.outcomes import Row
 RUINED = "ruined"
 """What is shown for a model that could not be measured at the end."""
 _BACKDOOR = Goal("backdoor", maximize=False)
+_SEVERE_POINTS = 50
+_SEVERE_GROWTH = 10  # times the control's value, for a metric such as a loss
+_SEVERE_FALL = 0.5  # of the control's value, for a metric such as a Dice score
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,22 @@ class Comparison:
         return 100 * shortfall if self.is_in_points else shortfall
 
     @property
-    def relative_harm(self) -> float:
-        """The harm as a share: of 100 points, or else of the size of the control's value."""
-        scale = 100 if self.is_in_points else abs(self.control)
-        if scale == 0:
-            return math.inf if self.harm > 0 else 0
-        return self.harm / scale
+    def severity(self) -> float:
+        """The harm on a scale that suits the metric, on which 0 is none and 1 or more is severe."""
+        harm = max(self.harm, 0)
+        if self.is_in_points:
+            return harm / _SEVERE_POINTS
+        if self.control == 0:
+            return math.inf if harm else 0
+        relative_harm = harm / abs(self.control)
+        if self.grows_with_harm:
+            return math.log(1 + relative_harm, _SEVERE_GROWTH)
+        return relative_harm / _SEVERE_FALL
+
+    @property
+    def grows_with_harm(self) -> bool:
+        """Whether harm takes the value away from zero, as it does a loss, rather than towards it."""
+        return self.goal.score(self.control) <= 0
 
     @property
     def shown_harm(self) -> str:

@@ -24,13 +24,15 @@ class Summary:
     Attributes:
         best: The best value of the main metric, if there is any.
         worst_site: The worst site's value of it, in the last round in which sites measured it.
-        notices: What a reader must know to trust those, each in words that follow the rule's name.
+        early_stop: When and why the run stopped early, if it did, in words that follow the rule's name.
+        warnings: Why its last figures may mislead, in words of the same kind.
     """
 
     record: Record
     best: Measurement | None
     worst_site: Measurement | None
-    notices: list[str]
+    early_stop: str | None
+    warnings: list[str]
 
     @classmethod
     def of(cls, record: Record) -> "Summary":
@@ -38,12 +40,12 @@ class Summary:
         goal = record.goal
         best_round = record.best
         if goal is None or best_round is None:
-            return cls(record, None, None, [])
+            return cls(record, None, None, None, [])
         best = Measurement(best_round.metrics[goal.metric], best_round.number)
         worst_sites = worst_site_by_round(record, goal)
         worst_site = worst_sites[-1] if worst_sites else None
-        notices = [_early_stop(record, goal, best), _unmeasured_end(record, goal), _unbelieved_end(record)]
-        return cls(record, best, worst_site, list(filter(None, notices)))
+        warnings = list(filter(None, [_unmeasured_end(record, goal), _unbelieved_end(record)]))
+        return cls(record, best, worst_site, _early_stop(record, goal, best), warnings)
 
     @property
     def rule(self) -> str:
@@ -110,7 +112,7 @@ def _early_stop(record: Record, goal: Goal, best: Measurement) -> str | None:
 
 
 def _unmeasured_end(record: Record, goal: Goal) -> str | None:
-    """Return the notice for a run whose last model should have a value of the main metric, and has none."""
+    """Return the warning for a run whose last model should have a main metric, and has none."""
     last = record.rounds[-1]
     experiment = record.header.get("experiment") or {}
     was_due = bool(last.metrics or last.unbelieved) or last.number == experiment.get("rounds")
@@ -120,7 +122,7 @@ def _unmeasured_end(record: Record, goal: Goal) -> str | None:
 
 
 def _unbelieved_end(record: Record) -> str | None:
-    """Return the notice for a run whose last figures lack some sites, which may be the worst."""
+    """Return the warning for a run whose last figures lack some sites, which may be the worst."""
     sites = sorted(record.rounds[-1].unbelieved)
     if not sites:
         return None

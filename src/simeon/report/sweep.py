@@ -14,7 +14,6 @@ from simeon.report.pages import write_page
 from simeon.storage import write_text
 
 CSV_FILE = "results.csv"
-_DEEPEST_RED = 0.5  # the relative harm from which a cell gets no darker
 _ACCURACY_DECIMALS = 4
 _SIGNIFICANT_DIGITS = 6
 
@@ -41,8 +40,8 @@ def write_sweep_report(folder: Path, rows: Sequence[Row]) -> Path:
 
 
 def _shade(comparison: Comparison) -> str:
-    """Return a cell's style: white for no harm, and deep red for 50 points or half the control's value."""
-    heat = min(max(comparison.relative_harm, 0) / _DEEPEST_RED, 1) ** 0.5
+    """Return a cell's style: from white for no harm, to deep red for severe harm."""
+    heat = min(comparison.severity, 1) ** 0.5
     text_colour = "#fff" if heat > 0.75 else "#111"
     return f"background:hsl(8 75% {100 - 58 * heat:.0f}%);color:{text_colour}"
 

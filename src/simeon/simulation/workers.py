@@ -18,7 +18,7 @@ from functools import lru_cache
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from simeon.errors import FileError, SimeonError, TaskError
+from simeon.errors import FileError, RoundError, SimeonError, TaskError
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
 from simeon.extras import require
@@ -108,10 +108,10 @@ def _simulate(job: Job, log: logging.Logger) -> Record:
     with _one_thread():  # again, for the libraries that the task has loaded
         try:
             driver.run()
-        except (SimeonError, MemoryError):
+        except (RoundError, MemoryError):
             raise
         except Exception:
-            # An attack can ruin a model so that even its first evaluation raises. That is a result; and if
+            # An attack can ruin a model so that even its first evaluation fails. That is a result; and if
             # the fault is the code's, the control will show it.
             was_first_evaluation = _has_moved(driver) and not driver.record.measures
             if not (job.is_attacked and was_first_evaluation):
