@@ -221,7 +221,9 @@ def test_a_run_that_held_out_other_images_is_reported_but_not_trained_on(command
     path = Path("runs/e/simeon/record.jsonl")
     record = Record.read(path)
     settings = record.header["experiment"]  # all that 0.1.0 had in an identity
-    record.header["identity"] = {key: record.header["identity"][key] for key in settings}
+    record.header["identity"] = {
+        key: value for key, value in record.header["identity"].items() if key in settings
+    }
     record.write(path)
     done = command("run", "e.toml", "--set", "rounds=3")
     assert (done.code, "held out other images" in " ".join(done.err.split())) == (int(refused), refused)

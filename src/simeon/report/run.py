@@ -73,6 +73,7 @@ def write_run_report(folder: Path, records: Sequence[Record]) -> Path:
         metrics=metrics,
         labels=labels,
         charts=charts,
+        has_best_models=any(folder.glob("*/best.safetensors")),
         privacy=_rules_by_statement(records),
         experiment=experiment,
         setting=_describe(experiment) if experiment else None,

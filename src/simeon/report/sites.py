@@ -92,7 +92,7 @@ class SiteTables:
     def of(cls, record: Record) -> "SiteTables":
         """Return the tables of a record. They are empty if no site evaluated a model."""
         latest: dict[str, SiteMetrics] = {}
-        unbelieved = {}
+        unbelieved: dict[str, tuple[int, str]] = {}
         last_evaluation = None
         for entry in record.rounds:
             latest |= {site: SiteMetrics(entry.number, values) for site, values in entry.sites.items()}

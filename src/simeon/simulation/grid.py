@@ -132,7 +132,8 @@ def _scenario_cells(grid: Grid, scenario: str, table: dict[str, Any], source: st
     wanted = _select("attack", grid.only.attacks, grid.attacks, source)
     listed = _select("attack", table.pop("attacks", None), grid.attacks, source)
     rules = validate(Grid, {"rules": table.pop("rules", grid.rules)}, source).rules
-    control_table = merged(table, {"attackers": {"absent": True}, "rules": "mean"}) | {"privacy": {}}
+    control_table = merged(table, {"attackers": {"absent": True}, "rules": "mean"})
+    control_table["privacy"] = {}
     control = validate(Experiment, control_table, source)
     attacks = {name: grid.attacks[name].changes() for name in listed if name in wanted}
     if control.attackers.count + control.attackers.sybils == 0 or (
