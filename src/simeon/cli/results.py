@@ -41,7 +41,9 @@ class ProgressNotes:
 def summarise(folder: Path, records: Sequence[Record]) -> None:
     """Print the results of an experiment's runs, and write their report."""
     summaries = [Summary.of(record) for record in records]
-    columns = _run_columns(summaries, shown_metrics(records, _MAX_METRICS), main_goal(records))
+    has_worst_site = any(summary.worst_site for summary in summaries)  # whose column takes a metric's room
+    metrics = shown_metrics(records, _MAX_METRICS - 1 if has_worst_site else _MAX_METRICS)
+    columns = _run_columns(summaries, metrics, main_goal(records))
     print_table([heading for heading, _ in columns], zip(*(cells for _, cells in columns), strict=True))
     for summary in summaries:
         for notice in filter(None, [summary.early_stop, *summary.warnings]):
