@@ -8,7 +8,6 @@ Run it with the `lab` and `privacy` extras. It writes inversion.png.
 """
 
 import copy
-from functools import cache
 
 import numpy as np
 import torch
@@ -19,65 +18,88 @@ from simeon.tasks.classifiers.networks import perceptron
 from simeon.tasks.classifiers.settings import Data
 from simeon.tasks.classifiers.sources.public import fashion_mnist
 
-SITES, BATCH, WIDTH, PIXELS = 20, 4, 128, 784
+SITES = 20
+BATCH = 4  # images at each site
+WIDTH = 128  # of the hidden layer
+SIDE = 28
+PIXELS = SIDE * SIDE
+LEARNING_RATE = 0.1
 
 
-@cache
-def examples():
-    """The first is the target."""
-    found = fashion_mnist(Data())
-    return found.inputs[: SITES * BATCH].reshape(-1, PIXELS) / 255, found.labels.astype(int)
+def load_sites():
+    """Return the images, of the shape (sites, batch, pixels), and their labels. The first is the target."""
+    examples = fashion_mnist(Data())
+    images = examples.inputs[: SITES * BATCH].reshape(SITES, BATCH, PIXELS) / 255
+    labels = examples.labels[: SITES * BATCH].reshape(SITES, BATCH).astype(int)
+    return images, labels
 
 
-def flat(network):
+def flatten(network):
+    """Return the network's parameters as one vector."""
     return torch.nn.utils.parameters_to_vector(network.parameters()).detach().numpy()
 
 
-def update(network, site, noise=None):
-    """One step on the site's few images."""
-    own, rows = copy.deepcopy(network), slice(site * BATCH, (site + 1) * BATCH)
-    inputs, labels = torch.tensor(examples()[0][rows]).float(), torch.tensor(examples()[1][rows])
-    if noise:
-        trainer = PrivateSGD(noise, Ledger(noise, {}), rounds=1, batch_size=BATCH, learning_rate=0.1)
-        trainer.train(own, inputs, labels)
+def site_update(network, images, labels, noise=None):
+    """Return the update from one step on a site's few images, which is a step of DP-SGD if there is noise."""
+    trained = copy.deepcopy(network)
+    inputs = torch.tensor(images).float()
+    targets = torch.tensor(labels)
+    if noise is None:
+        torch.nn.functional.cross_entropy(trained(inputs), targets).backward()
+        torch.optim.SGD(trained.parameters(), LEARNING_RATE).step()
     else:
-        torch.nn.functional.cross_entropy(own(inputs), labels).backward()
-        torch.optim.SGD(own.parameters(), 0.1).step()
-    return flat(own) - flat(network)
+        trainer = PrivateSGD(
+            noise, Ledger(noise, {}), rounds=1, batch_size=BATCH, learning_rate=LEARNING_RATE
+        )
+        trainer.train(trained, inputs, targets)
+    return flatten(trained) - flatten(network)
 
 
-def rebuilt(vector):
-    """The best guess, and its correlation with the image."""
-    weights, biases = vector[: WIDTH * PIXELS].reshape(WIDTH, PIXELS), vector[WIDTH * PIXELS :][:WIDTH]
-    guesses = weights[biases != 0] / biases[biases != 0, None]
-    likeness = np.corrcoef(examples()[0][0], guesses)[0, 1:]
-    return guesses[likeness.argmax()], likeness.max()
+def reconstruct(update, target):
+    """Return the best guess at the target image, and its correlation with it."""
+    weights = update[: WIDTH * PIXELS].reshape(WIDTH, PIXELS)
+    biases = update[WIDTH * PIXELS :][:WIDTH]
+    fired = biases != 0
+    guesses = weights[fired] / biases[fired, None]
+    correlations = np.corrcoef(target, guesses)[0, 1:]
+    return guesses[correlations.argmax()], correlations.max()
 
 
 def attempts():
+    """Return a reconstruction from each thing that a coordinator might see, by its title."""
+    images, labels = load_sites()
     torch.manual_seed(0)
     network = perceptron((PIXELS,), [WIDTH], 10)
-    updates = [update(network, site) for site in range(SITES)]
+    updates = [site_update(network, images[site], labels[site]) for site in range(SITES)]
     masked = rehearse(updates, mode="masked")
-    upload = next(m.tensors["update"] for m in masked.messages if (m.sender, m.kind) == ("site-0", "train"))
-    return {
-        "clear update": rebuilt(updates[0]),
-        "masked upload": rebuilt(upload.view(np.int32).astype(float)),
-        f"masked sum of {SITES}": rebuilt(masked.value),
-        "DP-SGD update, ε = 8": rebuilt(update(network, 0, Noise(epsilon=8.0))),
+    upload = next(
+        message.tensors["update"]
+        for message in masked.messages
+        if message.sender == "site-0" and message.kind == "train"
+    )
+    visible = {
+        "clear update": updates[0],
+        "masked upload": upload.view(np.int32).astype(float),
+        f"masked sum of {SITES}": masked.value,
+        "DP-SGD update, ε = 8": site_update(network, images[0], labels[0], Noise(epsilon=8.0)),
     }
+    return {title: reconstruct(update, images[0, 0]) for title, update in visible.items()}
+
+
+def main():
+    """Draw the target beside each reconstruction."""
+    images, _ = load_sites()
+    panels = {"a site's image\n": images[0, 0]}
+    for title, (guess, correlation) in attempts().items():
+        panels[f"{title}\ncorrelation {correlation:.2f}"] = guess
+    with figures.styled():
+        figure = figures.new(9, 2.2)
+        for axes, (title, image) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+            axes.imshow(image.reshape(SIDE, SIDE), "gray")
+            axes.set_title(title, size=9)
+            axes.axis("off")
+        figure.savefig("inversion.png", dpi=110)
 
 
 if __name__ == "__main__":
-    with figures.styled():
-        figure = figures.new(9, 2.2)
-        panels = {"a site's image": (examples()[0][0], None), **attempts()}
-        for axes, (title, (image, likeness)) in zip(
-            figure.subplots(1, len(panels)), panels.items(), strict=True
-        ):
-            axes.imshow(image.reshape(28, 28), "gray")
-            axes.set_title(
-                f"{title}\n" if likeness is None else f"{title}\ncorrelation {likeness:.2f}", size=9
-            )
-            axes.axis("off")
-        figure.savefig("inversion.png", dpi=110)
+    main()

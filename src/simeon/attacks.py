@@ -1,4 +1,4 @@
-"""What malicious clients do. Each attack works in an experiment file and on plain arrays.
+"""What malicious clients do. Each attack works in `simulate`, in an experiment file and on plain arrays.
 
 >>> import numpy as np
 >>> honest, own = np.array([[1.0, 2.0], [3.0, 4.0]]), np.zeros((1, 2))

@@ -4,6 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from simeon.experiment.classification import classifier_workload
+from simeon.experiment.schema import Experiment
 from simeon.federation.record import Record
 from simeon.tasks.classifiers.frozen import frozen_tensors
 
@@ -109,6 +111,27 @@ def test_only_what_training_never_writes_to_counts_as_frozen():
     network.bias.requires_grad_(False)
     assert frozen_tensors(network, (3,)) == {"bias", "constant"}
     assert network.average == 1
+
+
+def test_a_parameter_that_thaws_for_training_is_not_frozen():
+    class Thawing(torch.nn.Linear):
+        def train(self, mode=True):
+            self.bias.requires_grad_(mode)
+            return super().train(mode)
+
+    assert frozen_tensors(Thawing(3, 2).eval(), (3,)) == set()
+
+
+@pytest.mark.parametrize(("bits", "constants"), [(32, {"constant"}), (8, set())])
+def test_frozen_parameters_never_travel_and_constant_buffers_only_where_they_are_exact(
+    tmp_path, bits, constants
+):
+    (tmp_path / "net.py").write_text(PARTLY_FROZEN)
+    settings = {"model": {"factory": f"{tmp_path}/net.py:Network"}, "privacy": {"bits": bits}}
+    task = classifier_workload(Experiment.model_validate(settings)).task
+    model = task.initial(0)
+    assert {name for name in model if not name.startswith(("norm.", "head."))} == {"seen"} | constants
+    assert task.export(model).keys() == model.keys() | {"frozen.weight", "frozen.bias", "constant"}
 
 
 def test_a_network_that_cannot_be_tried_has_all_its_buffers_federated():

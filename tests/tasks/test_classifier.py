@@ -16,6 +16,7 @@ from simeon.experiment.classification import (
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
 from simeon.federation.task import Context, Task
+from simeon.privacy.settings import Noise
 from simeon.simulation.attacks.choice import with_attack
 from simeon.simulation.attacks.poisoning import poisoned, poisoned_task
 
@@ -99,3 +100,27 @@ def test_noisy_labels_are_trained_on_and_leave_the_shared_data_alone():
     learnt = [task.evaluate(model, workload.test)["accuracy"] > 0.5 for model in trained]
     assert learnt == [True, False, True, True]
     assert np.array_equal(task.labels(data).values, truth)
+
+
+WARY = """
+import torch
+
+class Network(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+
+    def forward(self, inputs):
+        assert not (self.training and inputs.any()), "it saw a record"
+        return super().forward(inputs.flatten(1))
+"""
+
+
+def test_the_check_takes_a_step_and_under_noise_on_no_record(tmp_path):
+    (tmp_path / "net.py").write_text(WARY)
+    noise = Noise(level="local", epsilon=3.0)
+    workload = classifier_workload(
+        experiment(model={"factory": f"{tmp_path}/net.py:Network"}, privacy={"dp": noise})
+    )
+    workload.task.check(workload.data_of(0, 1), noise)
+    with pytest.raises(SettingError, match=r"cannot be trained.*it saw a record"):
+        workload.task.check(workload.data_of(0, 1), None)

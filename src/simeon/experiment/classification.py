@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from simeon.errors import SettingError
 from simeon.experiment.identity import identity
@@ -19,6 +18,7 @@ from simeon.tasks.classifiers.data import (
     Dataset,
     blank_dataset,
     choose_device,
+    evaluation_dataset,
     read_dataset,
     read_examples,
     read_site_dataset,
@@ -142,10 +142,7 @@ def public_test_arrays(experiment: Experiment) -> dict[str, Array] | None:
 
 def public_test_data(arrays: dict[str, Array], encoding: dict[str, Any]) -> SiteData:
     """Return data that a classifier can be evaluated on, from what `public_test_arrays` gave."""
-    inputs = torch.tensor(arrays["inputs"])
-    labels = torch.tensor(arrays["labels"])
-    dataset = Dataset(inputs[:0], labels[:0], inputs, labels, encoding, brightest=float(inputs.max()))
-    return SiteData(dataset, np.arange(0))
+    return SiteData(evaluation_dataset(arrays["inputs"], arrays["labels"], encoding), np.arange(0))
 
 
 def _classifier(experiment: Experiment, sample: Dataset, precision: str) -> Classifier:

@@ -107,6 +107,14 @@ def blank_dataset(encoding: dict[str, Any], device: str | torch.device = "cpu") 
     return Dataset(inputs, labels, inputs, labels, encoding)
 
 
+def evaluation_dataset(inputs: Array, labels: Array, encoding: dict[str, Any]) -> Dataset:
+    """Return a data set that has these encoded examples to test on, and none to train on."""
+    test_inputs = torch.tensor(inputs)
+    test_labels = torch.tensor(labels)
+    brightest = float(test_inputs.max())
+    return Dataset(test_inputs[:0], test_labels[:0], test_inputs, test_labels, encoding, brightest)
+
+
 def read_examples(settings: Data) -> Examples:
     """Return the source's examples. Raises a SettingError unless inputs are finite and labels are classes."""
     examples = SOURCES[settings.name](settings)

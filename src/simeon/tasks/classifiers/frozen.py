@@ -32,6 +32,8 @@ def frozen_tensors(network: nn.Module, shape: tuple[int, ...], buffers: bool = T
         return frozenset()
     trial_network = copy.deepcopy(network).cpu()
     trial_network.train()
+    parameters = trial_network.named_parameters(remove_duplicate=False)
+    candidates -= {name for name, parameter in parameters if parameter.requires_grad}  # train() may thaw some
     candidates -= _running_statistics(trial_network)
     if candidates:
         candidates -= _written_in_training(trial_network, candidates, shape)
