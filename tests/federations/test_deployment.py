@@ -11,6 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tomli_w
+from federation_folder import (
+    enrol_and_pin,
+    grid,
+    homes,
+    pin_again,
+    stop_after,
+    train,
+    trust_the_simulated_enclave,
+)
 from flwr.app import ConfigRecord, RecordDict
 from flwr.app import Message as Envelope
 from memory_grid import MemoryGrid
@@ -20,7 +29,6 @@ from support import assert_same_model
 import simeon
 from simeon.arrays.files import read_model
 from simeon.deployment import keys
-from simeon.deployment.operator import Federation
 from simeon.deployment.site import Site
 from simeon.federation.record import Record
 from simeon.integrations.flower.transport import GridTransport, answer
@@ -34,10 +42,6 @@ from simeon.transport.messages import COORDINATOR, Message
 SMALL = 'rounds = 3\nprivacy.mode = "clear"\ntraining.steps = 4\n'
 
 
-def homes():
-    return sorted(Path("fed/sites").iterdir())
-
-
 @pytest.fixture
 def federate(command):
     def make(text="clients.count = 5", *options, prepare=lambda: None):
@@ -45,24 +49,9 @@ def federate(command):
         done = command("init", "fed", "mine.toml", *options)
         assert done.code == 0, done.err
         prepare()
-        for home in homes():
-            assert command("site", "key", home).code == 0
-            assert command("enrol", "fed", home.name, home / "key.pub").code == 0
-        for home in homes():
-            assert command("site", "pin", home, "fed/app").code == 0
-        Path("fed/operator/operator.toml").write_text("patience = 0\ndeadline = 0.3")
+        enrol_and_pin(command)
 
     return make
-
-
-def grid(first=100):
-    sites = dict(enumerate(homes(), first))
-    registered = {node: keys.as_registered((home / "key.pub").read_text()) for node, home in sites.items()}
-    return MemoryGrid({node: Site(home).respond for node, home in sites.items()}, registered)
-
-
-def train(nodes=None, **options):
-    return Federation(Path("fed")).coordinate(nodes or grid(), **options)
 
 
 def model(folder="fed/run"):
@@ -95,6 +84,7 @@ def hospitals(random):
         "clients.count = 5\nattackers = { count = 1, sybils = 1, join = 2, rename_every = 2 }\n"
         'attack = { name = "backdoor", size = 2 }',
         'clients = { count = 4, declare_sizes = true }\ndata.size_spread = 5\nmodel.factory = "net.py:make"',
+        "clients = { count = 4, late = 1, join = 2 }\ndata.reshard = true",
         None,
     ],
 )
@@ -136,13 +126,20 @@ def test_sites_bring_their_own_tables_and_their_errors_stay_with_them(federate, 
     assert "no column or category 'ward=secret'" in command("site", "run", "fed/sites/west").err
 
 
-def test_only_a_refusals_words_leave_a_site(federate, monkeypatch):
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        ("simeon.tasks.classifiers.task.Classifier.train", "its own log"),
+        ("simeon.federation.client.Client.train", "the site's own log"),
+    ],
+)
+def test_only_a_refusals_words_leave_a_site(step, cause, federate, monkeypatch):
     def fail(*_):
         raise simeon.FileError("patient 17 is 140 years old")
 
     federate()
-    monkeypatch.setattr("simeon.tasks.classifiers.task.Classifier.train", fail)
-    with pytest.raises(simeon.SimeonError, match="its own log") as error:
+    monkeypatch.setattr(step, fail)
+    with pytest.raises(simeon.SimeonError, match=cause) as error:
         train()
     assert "patient" not in str(error.value)
 
@@ -196,14 +193,6 @@ def test_a_changed_app_or_roster_is_refused(change, federate, command):
     with pytest.raises(simeon.SimeonError, match="not the one that this site pinned"):
         train()
     assert not Record.read(Path("fed/run/simeon/record.jsonl")).rounds
-
-
-def stop_after(number):
-    def stop(_, entry):
-        if entry.number == number:
-            raise KeyboardInterrupt
-
-    return stop
 
 
 def test_a_new_key_and_node_keep_the_sites_reputation(federate, command):
@@ -327,12 +316,6 @@ def test_each_private_mode_gives_the_simulators_model_and_tells_no_more(mode, fe
         assert command("report", own.parents[1]).code == 0
 
 
-def trust_the_simulated_enclave():
-    for home in homes():
-        with (home / "site.toml").open("a") as file:
-            file.write("\n" + tomli_w.dumps({"enclave": simulated.POLICY.model_dump()}))
-
-
 def test_a_real_site_refuses_the_test_root(federate, monkeypatch):
     federate("clients.count = 3", "--set", "privacy.mode=enclave", prepare=trust_the_simulated_enclave)
     monkeypatch.setattr("simeon.deployment.roles.Platform.attest", simulated.SimulatedPlatform.attest)
@@ -393,6 +376,26 @@ def test_a_site_is_told_of_a_drill_when_it_pins_the_app(drill, federate, command
     federate(f"clients.count = 4\n{drill}")
     said = " ".join(command("site", "pin", homes()[0], "fed/app").err.split())
     assert ("is a drill, with attackers: 'client-03'." in said) == bool(drill)
+
+
+def test_a_drill_of_the_first_release_has_no_code_and_resumes_with_the_attacks_memory(federate):
+    federate('clients.count = 5\nattackers.count = 1\nattack = "poisonedfl"')
+    unbroken = train()
+    shutil.rmtree("fed/run")
+    Path("fed/app/drill.py").unlink()
+    pin_again()
+    with pytest.raises(KeyboardInterrupt):
+        train(on_round=stop_after(2))
+    assert train().rounds == unbroken.rounds
+    assert unbroken.rounds[-1].attackers == ["client-04"]
+
+
+def test_an_attacker_that_acts_alone_still_randomises_its_labels_and_fine_tunes(federate):
+    drill = 'attackers.count = 1\nattack = "sign-flip"\ntraining.fine_tune = 1'
+    federate(f'clients.count = 4\nprivacy.bits = 8\nprivacy.dp = {{ level = "label", epsilon = 4 }}\n{drill}')
+    assert list(train().rounds[-1].reasons) == ["client-03"]
+    assert Ledger(Budget(level="label", epsilon=4), homes()[3] / "ledger.json").spent == pytest.approx(4)
+    assert (homes()[3] / "tuned-model.safetensors").exists()
 
 
 @pytest.mark.parametrize("level", ["label", "local", "central"])

@@ -231,6 +231,48 @@ def test_a_killed_site_and_a_straggler_miss_their_rounds_and_return(command, lau
     assert back.weights["client-00"] > 0.15
 
 
+FAULTY = """
+import time
+import numpy as np
+import simeon
+
+class Faulty(simeon.Task):
+    def initial(self, seed):
+        return {"mean": np.zeros(2)}
+
+    def load(self, source):
+        return np.array([int(source), 1.0])
+
+    def train(self, model, data, context):
+        fault = context.round if context.site == "site-02" else 0
+        if fault == 1:
+            raise ValueError("patient 17")
+        if fault == 3:
+            time.sleep(600)
+        return {"mean": np.zeros(3) if fault == 5 else (model["mean"] + data) / 2}
+
+    def evaluate(self, model, data):
+        return {"error": 1234 * abs(model["mean"] - data).sum()}
+"""
+
+
+@long
+def test_a_task_that_raises_hangs_or_returns_the_wrong_tensors_costs_its_site_one_round(command, launch):
+    Path("faulty.py").write_text(FAULTY)
+    federate(command, 3, 'task = "faulty.py:Faulty"', "sites = 3", "rounds = 6", 'rules = "mean"')
+    Path("fed/operator/operator.toml").write_text("deadline = 25\npatience = 25")
+    up = launch("up", "fed")
+    assert up.wait(300) == 0, up.said()
+    record = Path("fed/run/mean/record.jsonl")
+    refusal = {"site-02": "it refused: its task failed, and its own log has the cause"}
+    assert [entry.rejected for entry in Record.read(record).rounds] == [refusal, {}] * 3
+    assert "patient" not in up.said() + record.read_text()
+    assert "round 6; error 8" in up.said()
+    log = Path("fed/sites/site-02/logs/site.log").read_text()
+    for cause in ('raise ValueError("patient 17")', "time.sleep(600)", "'mean' has shape (3,), not (2,)"):
+        assert cause in log
+
+
 @long
 def test_a_site_never_runs_the_code_that_it_is_sent(command, launch):
     home, app = federate(command, 3)[0], App(Path("fed/app"))

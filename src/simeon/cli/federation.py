@@ -165,6 +165,9 @@ def pin(
     pin_app(home, offered)
     for line in statement:
         announce(line)
+    code = [name for name in offered.files if name.endswith(".py")]
+    if code:
+        announce(f"The app has code: {', '.join(code)}. It can do anything with a site's data, so read it.")
     rows = [
         [name, fingerprint(party.key.encode()) if party.key else "not enrolled"]
         for name, party in offered.enrolment.parties.items()

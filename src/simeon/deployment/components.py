@@ -1,6 +1,7 @@
 """The ServerApp and ClientApp that the app's pyproject.toml names, for Flower's own SuperExec.
 
-Each finds its folder under `folder`: in the run's configuration, and in the node's.
+Each finds its folder under the key `folder`: the ServerApp in the run's configuration, and the ClientApp in
+the node's.
 """
 
 from pathlib import Path

@@ -33,7 +33,9 @@ from simeon.transport.payloads import digest, stored_json
 from simeon.types import NamedArrays
 
 _MODEL_FILES = {KEEP_LAST: MODEL_FILE, KEEP_BEST: BEST_FILE, FINE_TUNE: f"tuned-{MODEL_FILE}"}
-_SHORTEST_TIMEOUT = 0.001  # seconds: a timer of zero would be switched off
+# Seconds. The coordinator names the deadline, and must not be able to switch the timer off or make it fail.
+_SHORTEST_DEADLINE = 1e-6
+_LONGEST_DEADLINE = 1e7
 
 
 def role_of(home: Path, app: App) -> "SiteRole | HelperRole":
@@ -106,9 +108,9 @@ class SiteRole:
 
     def set_deadline(self, seconds: float) -> float:
         """Stop the task once the coordinator no longer waits for it. Returns the task's time limit."""
+        seconds = min(_LONGEST_DEADLINE, max(_SHORTEST_DEADLINE, seconds))
         self._deadline = time.monotonic() + seconds
-        limit = min(seconds, self._roster.experiment.timeout or seconds)
-        self._client.runner.timeout = max(limit, _SHORTEST_TIMEOUT)
+        self._client.runner.timeout = min(seconds, self._roster.experiment.timeout or seconds)
         return self._client.runner.timeout
 
     def __call__(self, store: Store, message: Message) -> list[Message]:
