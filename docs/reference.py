@@ -26,6 +26,8 @@ def sections(docstring):
         kind = section.kind.value
         if kind == "text":
             yield prose(section.value)
+        elif kind == "examples":
+            yield from (prose(text) for _, text in section.value)
         elif kind in ("returns", "yields"):
             yield f"{kind.capitalize()}: " + " ".join(
                 item.description.replace("\n", " ") for item in section.value

@@ -248,3 +248,13 @@ def test_an_image_is_rebuilt_from_a_clear_update_and_from_no_other():
     assert likeness.pop("clear update") > 0.99
     assert likeness.pop("masked sum of 20") < 0.95
     assert max(likeness.values()) < 0.3
+
+
+def test_a_mean_with_a_plan_of_its_own_is_not_taken_for_the_plain_mean():
+    class First(simeon.rules.Mean):
+        def plan(self, cohort, memory):
+            return simeon.rules.Weighted(np.eye(len(cohort))[0]), memory
+
+    for options in ({"mode": "masked"}, {"mode": "clear", "dp": Noise(level="central", epsilon=1.0)}):
+        with pytest.raises(simeon.SettingError, match="nearest sound choice"):
+            rehearse(np.eye(4), rule=First(), **options)

@@ -152,7 +152,7 @@ def _classifier(experiment: Experiment, sample: Dataset, precision: str) -> Clas
         experiment.seed,
         precision=precision,
         blurred=_blurs_updates(experiment),
-        dp_sgd=experiment.privacy.level == "record",
+        dp_sgd=experiment.privacy.uses_dp_sgd,
     )
     return Classifier(network, experiment.training)
 

@@ -204,11 +204,6 @@ class Privacy(Settings):
         return self.level == "label"
 
     @property
-    def has_local_noise(self) -> bool:
-        """Whether each site adds to its update all the noise that protects it."""
-        return self.level == "local"
-
-    @property
     def has_central_noise(self) -> bool:
         """Whether the coordinator clips the updates and adds noise to their mean."""
         return self.level == "central"

@@ -1,6 +1,7 @@
 """Rules that need no distances: the mean and the coordinate-wise order statistics."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from simeon.aggregation.clipping import Centre
 from simeon.aggregation.evidence import Evidence
@@ -15,7 +16,15 @@ class Mean(Rule):
     name = "mean"
     quorum = 2
     needs = Evidence.SUM | Evidence.REPORTED_COUNTS
-    clipping_centre = Centre.ZERO
+    clipping_centre: ClassVar[Centre | None] = Centre.ZERO
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Keep a subclass with a plan of its own out of the modes that would take the plain mean instead."""
+        if "plan" in vars(cls) and not {"needs", "spreads"} & vars(cls).keys():
+            cls.needs = Evidence.GRAM | Evidence.REPORTED_COUNTS
+        if "plan" in vars(cls) and "clipping_centre" not in vars(cls):
+            cls.clipping_centre = None
+        super().__init_subclass__(**options)
 
     def plan(self, cohort: Cohort, memory: Memory) -> tuple[Plan, Memory]:
         """Weigh each client by its size."""

@@ -66,8 +66,8 @@ def settle_clip(updates: list[Array], privacy: Privacy) -> tuple[Privacy, str | 
         for update, length in zip(updates, lengths, strict=True):
             if length > clip:
                 update *= clip / length
-        return unbounded, None if privacy.level == "central" else _shortening(lengths, clip)
-    if not lengths.any() or privacy.level == "distributed":
+        return unbounded, None if privacy.has_central_noise else _shortening(lengths, clip)
+    if not lengths.any() or privacy.has_distributed_noise:
         return privacy, None
     typical = float(np.median(lengths)) or float(lengths.max())
     if clip is None:
