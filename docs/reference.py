@@ -67,7 +67,7 @@ def entry(name, thing):
         yield f"`{signature(name, thing)}`"
     yield from sections(inspect.getdoc(thing))
     for member_name, member in vars(thing).items() if inspect.isclass(thing) else ():
-        if member_name.startswith(("_", "model_config")):
+        if member_name.startswith(("_", "model_")):  # the latter are pydantic's
             continue
         if isinstance(member, property | cached_property):
             yield f"#### `{member_name}`"

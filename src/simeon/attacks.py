@@ -8,27 +8,10 @@ array([[-4., -6.]])
 
 from simeon.simulation.attacks.backdoor import Backdoor, RedCars, Scaled
 from simeon.simulation.attacks.base import Attack, View
+from simeon.simulation.attacks.catalogue import AnyAttack
 from simeon.simulation.attacks.omniscient import ALIE, IPM, Fang, MinMax, MinSum, PoisonedFL
 from simeon.simulation.attacks.search import Search
 from simeon.simulation.attacks.simple import Collusion, Echo, LabelFlip, Mimic, Noise, SignFlip
-
-AnyAttack = (
-    Noise
-    | Collusion
-    | SignFlip
-    | LabelFlip
-    | Echo
-    | Mimic
-    | Backdoor
-    | RedCars
-    | ALIE
-    | IPM
-    | MinMax
-    | MinSum
-    | Fang
-    | PoisonedFL
-    | Search
-)
 
 __all__ = [
     "ALIE",

@@ -353,3 +353,24 @@ def test_an_update_that_bypassed_the_ledger_does_not_leave_its_site():
 def test_mistakes_are_named(arguments, cause):
     with pytest.raises(simeon.SettingError, match=cause):
         simeon.simulate(**{"task": Regression(), "sites": sites()} | arguments)
+
+
+def test_a_model_that_an_attack_ruined_is_a_result_and_a_bug_in_evaluate_is_not():
+    class Fussy(Constant):
+        def evaluate(self, model, data):
+            if model[0] < self.least:
+                raise ValueError("too low")
+            return {"loss": 1.0}
+
+    task = Fussy()
+    settings = {
+        "rounds": 2,
+        "rule": "mean",
+        "attack": {"name": "sign-flip", "scale": 9.0},
+        "attackers": "site-2",
+    }
+    task.least = 0
+    assert "too low" in simeon.simulate(task, [1.0] * 3, **settings).rounds[0].unbelieved["site-0"]
+    task.least = 1
+    with pytest.raises(ValueError, match="too low"):
+        simeon.simulate(task, [1.0] * 3, **settings)

@@ -23,10 +23,14 @@ _BEST = "best model"
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One model's metrics: as each site reports them, and as measured on a test set of the coordinator's."""
+    """One model's metrics: as each site reports them, and as measured on a test set of the coordinator's.
+
+    `failures` says why a site has no report, where the host knows.
+    """
 
     sites: Mapping[str, Report] = field(default_factory=dict)
     test: Mapping[str, float] = field(default_factory=dict)
+    failures: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -158,26 +162,32 @@ class RoundDriver:
     def _evaluate(self, entry: Round) -> Round:
         """Return the entry with its model's metrics, and keep that model if it is the best."""
         evaluation = self.host.evaluate(entry.number, self.coordinator.model)
-        entry = entry.assessed(evaluation.sites)
+        entry = replace(entry, unbelieved=dict(evaluation.failures)).assessed(evaluation.sites)
         test_metrics = scalars(evaluation.test)
         entry = replace(entry, metrics=beside(test_metrics, entry.metrics))
         is_best = self._is_best(entry)
-        if not self._evaluated:
-            self._check_goal(evaluation)
+        if not self._evaluated and (entry.metrics or not evaluation.failures):
+            self._check_goal(evaluation, bool(entry.attackers))
         if is_best:
             self.best_model = self.coordinator.model
             if self.spec.local:
                 self.host.keep_best(entry.number, self.best_model)
         return entry
 
-    def _check_goal(self, evaluation: Evaluation) -> None:
+    def _check_goal(self, evaluation: Evaluation, attacked: bool) -> None:
         """Raise a SettingError if the task lacks the main metric, or if one is needed and unknown."""
         names = [*evaluation.test, *(name for _, metrics in evaluation.sites.values() for name in metrics)]
         names = list(dict.fromkeys(names))
         goal = self._goal or self.record.declared_goal
         if goal is None and self._schedule.patience is not None:
             raise SettingError("early stopping needs a main metric: name one in maximize or minimize")
-        if goal is not None and names and not {goal.metric, goal.site_metric}.intersection(names):
+        # A model that an attack has ruined may lack the metric, which is then no mistake.
+        if (
+            goal is not None
+            and names
+            and not attacked
+            and not {goal.metric, goal.site_metric}.intersection(names)
+        ):
             raise SettingError(
                 f"evaluate does not return the main metric: {unknown('metric', goal.metric, names)}"
             )
@@ -193,7 +203,8 @@ class RoundDriver:
             return False
         score = goal.score(entry.metrics[goal.metric]) if goal.metric in entry.metrics else None
         if score is None or (self._best_score is not None and score <= self._best_score):
-            self._since_best += 1
+            if self._best_score is not None:
+                self._since_best += 1
             return False
         self._best_score = score
         self._best_round = entry.number

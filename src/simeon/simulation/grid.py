@@ -79,11 +79,6 @@ class Cell:
         """The key of its experiment, as its files were when this was first asked."""
         return key_of(self.experiment)
 
-    @property
-    def is_attacked(self) -> bool:
-        """Whether an attack is staged in it."""
-        return self.control is not None and self.attack != NO_ATTACK
-
 
 def key_of(experiment: Experiment) -> str:
     """Return a key that is equal for runs with the same settings and files, whatever they are called."""

@@ -62,7 +62,6 @@ class Simulation(Host):
         self._outcomes: dict[str, Outcome] = {}
         self._errors: dict[str, Exception] = {}
         self._tried = 0
-        self._has_evaluated = False
         lines = statement(session) if session.privacy.exposed else [_DISCLAIMER, *statement(session)]
         self.run = RuleRun(self._experiment, rule, self._protocol, runner, self, lines, workload.files)
 
@@ -146,9 +145,9 @@ class Simulation(Host):
         """Add who attacked, why a task failed, and the weights and reasons as a helper saw them."""
         seats = self._roster.present(entry.number)
         honest_errors = sum(not seats[name].attacking for name in self._errors)
-        self._report_errors(
-            "training", entry.number, self._errors, honest_errors == self._tried, entry.number == 1
-        )
+        # An attack can ruin a model so that it fails everywhere. That is a result, and the run goes on.
+        is_a_bug = honest_errors == self._tried and (entry.number == 1 or self._adversary is None)
+        self._report_errors("training", entry.number, self._errors, is_a_bug)
         zeros = "" if self._experiment.privacy.exposed else ", so its update was zero"
         causes = {
             name: f"its task failed{zeros} ({described(error)})" for name, error in self._errors.items()
@@ -163,14 +162,9 @@ class Simulation(Host):
                 return replace(entry, weights=view["weights"], reasons=reasons, note=note)
         return entry
 
-    def _report_errors(
-        self, step: str, round: int, errors: Mapping[str, Exception], everywhere: bool, first_time: bool
-    ) -> None:
-        """Log the task's errors; or raise one if it failed everywhere, which is then a fault of the code.
-
-        An attack can ruin a model so that it fails everywhere too. That is a result, and the run goes on.
-        """
-        if errors and everywhere and (first_time or self._adversary is None):
+    def _report_errors(self, step: str, round: int, errors: Mapping[str, Exception], is_a_bug: bool) -> None:
+        """Log the task's errors by site, or raise the first if they show a fault of its code."""
+        if errors and is_a_bug:
             site, error = next(iter(errors.items()))
             error.add_note(f"In round {round}, {step} failed for every site. This is the error of {site!r}.")
             raise error
@@ -186,17 +180,32 @@ class Simulation(Host):
                 reports[client.name] = client.evaluate(self._site_store(client.index), model)
             except Exception as error:
                 errors[client.name] = error
-        self._report_errors("evaluation", round, errors, not reports, not self._has_evaluated)
+        everywhere = bool(errors) and not reports
+        is_a_bug = everywhere and not self._is_ruined(next(self._honest_clients(round)).data)
+        self._report_errors("evaluation", round, errors, is_a_bug)
         test_metrics: Mapping[str, float] = {}
         if self._workload.test is not None:
             try:
                 _, test_metrics = self._runner.evaluate(model, self._workload.test)
             except Exception as error:
-                if self._adversary is None or not self._has_evaluated:
+                if not self._is_ruined(self._workload.test):
                     raise
                 self._runner.log_failure("evaluation", _TEST, round, error)
-        self._has_evaluated = True
-        return Evaluation({site: report for site, report in reports.items() if report[1]}, test_metrics)
+                errors[_TEST] = error
+        failures = {site: f"its evaluation failed ({described(error)})" for site, error in errors.items()}
+        measured = {site: report for site, report in reports.items() if report[1]}
+        return Evaluation(measured, test_metrics, failures)
+
+    def _is_ruined(self, data: object) -> bool:
+        """Return whether an attack can be why evaluation fails on this data: the first model passes."""
+        if self._adversary is None:
+            return False
+        spec = self._runner.spec
+        try:
+            self._runner.evaluate(spec.shared | spec.local, data)
+        except Exception:
+            return False
+        return True
 
     def _honest_clients(self, round: int) -> Iterator[Client]:
         joined_sites = set(self._roster.joined(round))

@@ -150,7 +150,7 @@ def _plan(cells: Sequence[Cell]) -> tuple[dict[str, _Run], list[dict[str, Any]]]
         checksums, goal = inspections[sources]
         file = (_CELLS_FOLDER / f"{'-'.join([cell.key, *checksums])}.json").as_posix()
         if file not in runs or cell.control is None:  # FedAvg under no attack may be its own control
-            runs[file] = _Run(cell, Job(cell.experiment, goal, cell.is_attacked, cell.key))
+            runs[file] = _Run(cell, Job(cell.experiment, goal, cell.key))
         return file
 
     index = []

@@ -15,15 +15,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
-from simeon.errors import FileError, RoundError, SimeonError, TaskError
+from simeon.errors import FileError, SimeonError, TaskError
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
 from simeon.extras import require
 from simeon.federation import task_runner
-from simeon.federation.driver import RoundDriver
 from simeon.federation.goal import Goal
 from simeon.federation.record import Record
 from simeon.report.outcomes import Outcome
@@ -42,13 +40,11 @@ class Job:
 
     Attributes:
         goal: Its main metric.
-        is_attacked: Whether an attack is staged in it.
         key: The experiment's key as the sweep found it, which the worker's files must give too.
     """
 
     experiment: Experiment
     goal: Goal
-    is_attacked: bool
     key: str
 
 
@@ -88,7 +84,7 @@ def run_job(job: Job, sweep_token: str) -> JobResult:
         log.addHandler(collector)
         try:
             with watching_imports():  # so that the next sweep loads them afresh
-                record = _simulate(job, log)
+                record = _simulate(job.experiment)
         except (SimeonError, MemoryError):
             raise
         except Exception:
@@ -99,31 +95,13 @@ def run_job(job: Job, sweep_token: str) -> JobResult:
     return JobResult(Outcome.of(record, job.goal, _evaluating_sites(job.experiment)), collector.tracebacks)
 
 
-def _simulate(job: Job, log: logging.Logger) -> Record:
-    experiment = job.experiment
+def _simulate(experiment: Experiment) -> Record:
     if experiment.task is None:
         require("torch", "lab")  # before the limit is set, since a classifier's data is prepared with it
     with _one_thread():
         driver = simulation_of(experiment, experiment.rules[0]).driver
     with _one_thread():  # again, for the libraries that the task has loaded
-        try:
-            driver.run()
-        except (RoundError, MemoryError):
-            raise
-        except Exception:
-            # An attack can ruin a model so that even its first evaluation fails. That is a result; and if
-            # the fault is the code's, the control will show it.
-            was_first_evaluation = _has_moved(driver) and not driver.record.measures
-            if not (job.is_attacked and was_first_evaluation):
-                raise
-            log.exception("the first evaluation failed")
-    return driver.record
-
-
-def _has_moved(driver: RoundDriver) -> bool:
-    """Return whether any round has replaced the first model."""
-    model = driver.coordinator.model
-    return any(not np.array_equal(model[name], first) for name, first in driver.spec.shared.items())
+        return driver.run()
 
 
 @contextmanager

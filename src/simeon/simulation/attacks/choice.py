@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from simeon.attacks import AnyAttack, Attack
 from simeon.experiment.schema import Experiment, as_named_table
 from simeon.settings import Settings
+from simeon.simulation.attacks.base import Attack
+from simeon.simulation.attacks.catalogue import AnyAttack
 from simeon.validation import validate
 
 AttackChoice = Annotated[AnyAttack, Field(discriminator="name"), BeforeValidator(as_named_table)]

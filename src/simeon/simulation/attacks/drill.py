@@ -13,7 +13,6 @@ import numpy as np
 from simeon.aggregation.aggregator import Aggregator
 from simeon.arrays.layout import Layout
 from simeon.arrays.tensors import Tensors
-from simeon.attacks import Attack, Scaled, View
 from simeon.errors import ModelError, SettingError
 from simeon.experiment.roster import Roster
 from simeon.federation.abilities import LabelledTask, Labels, TunableTask
@@ -22,6 +21,8 @@ from simeon.federation.task import Context, Task
 from simeon.privacy.protocol import TRAIN, Contribution, apply_update
 from simeon.privacy.settings import Noise
 from simeon.simulation.adversary import MEMORY, Adversary
+from simeon.simulation.attacks.backdoor import Scaled
+from simeon.simulation.attacks.base import Attack, View
 from simeon.simulation.attacks.choice import attack_of
 from simeon.simulation.attacks.poisoning import poisoned_task
 from simeon.storage import nest, unnest

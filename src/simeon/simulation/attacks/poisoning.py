@@ -4,11 +4,12 @@ import sys
 from dataclasses import replace
 from typing import get_args
 
-from simeon.attacks import AnyAttack, Attack
 from simeon.errors import SettingError
 from simeon.experiment.roster import Roster
 from simeon.experiment.workload import Workload
 from simeon.federation.task import Task
+from simeon.simulation.attacks.base import Attack
+from simeon.simulation.attacks.catalogue import AnyAttack
 
 
 def poisoned(workload: Workload, attack: Attack | None) -> Workload:

@@ -1,1 +1,0 @@
-"""Federations on one machine: data, networks, local training, simulation and sweeps."""

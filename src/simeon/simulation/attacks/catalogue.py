@@ -1,0 +1,24 @@
+"""The attacks that a file can name."""
+
+from simeon.simulation.attacks.backdoor import Backdoor, RedCars
+from simeon.simulation.attacks.omniscient import ALIE, IPM, Fang, MinMax, MinSum, PoisonedFL
+from simeon.simulation.attacks.search import Search
+from simeon.simulation.attacks.simple import Collusion, Echo, LabelFlip, Mimic, Noise, SignFlip
+
+AnyAttack = (
+    Noise
+    | Collusion
+    | SignFlip
+    | LabelFlip
+    | Echo
+    | Mimic
+    | Backdoor
+    | RedCars
+    | ALIE
+    | IPM
+    | MinMax
+    | MinSum
+    | Fang
+    | PoisonedFL
+    | Search
+)
