@@ -267,7 +267,7 @@ def test_a_task_that_raises_hangs_or_returns_the_wrong_tensors_costs_its_site_on
     refusal = {"site-02": "it refused: its task failed, and its own log has the cause"}
     assert [entry.rejected for entry in Record.read(record).rounds] == [refusal, {}] * 3
     assert "patient" not in up.said() + record.read_text()
-    assert "round 6; error 8" in up.said()
+    assert "round 6; error 915.9;" in up.said()
     log = Path("fed/sites/site-02/logs/site.log").read_text()
     for cause in ('raise ValueError("patient 17")', "time.sleep(600)", "'mean' has shape (3,), not (2,)"):
         assert cause in log
