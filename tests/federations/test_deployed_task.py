@@ -156,6 +156,14 @@ def test_the_app_has_all_the_code_and_no_sites_path_and_pinning_runs_none(federa
     assert not Path("ran").exists()
 
 
+def test_a_site_does_not_run_a_module_of_its_host_in_place_of_the_pinned_one(federate, monkeypatch):
+    federate()
+    edit("maths/steps.py", "errors.mean", "errors.sum")
+    monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
+    with pytest.raises(simeon.SettingError, match=r"in place of the app's maths/steps\.py"):
+        Site(homes()[0])
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

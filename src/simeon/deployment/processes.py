@@ -17,7 +17,7 @@ from simeon.errors import SimeonError
 
 T = TypeVar("T")
 LOOPBACK = "127.0.0.1"
-SIMEON = sys.executable, "-m", "simeon"
+SIMEON = sys.executable, "-P", "-m", "simeon"  # -P, or the working folder's modules would hide an app's
 _OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",

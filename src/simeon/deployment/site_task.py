@@ -1,6 +1,7 @@
 """Load what a site trains: the pinned app's task, with the data that the site's own settings name."""
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from simeon.experiment.sites import anchored_sources
 from simeon.extras import require
 from simeon.federation.task import Task
 from simeon.tasks.classifiers.settings import OWN_DATA
+from simeon.tasks.imports import imported_files
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,32 @@ def load_site_task(home: Path, app: App, config: SiteConfig) -> SiteTask:
     if experiment.task is None:
         site_task = _built_in_task(home, app, config)
     else:
-        site_task = _own_task(home, roster, config)
+        site_task = _own_task(home, app, roster, config)
     if drill is None:
         return site_task
     return replace(site_task, task=drill.wrap(site_task.task, roster.names.index(config.name)))
 
 
-def _own_task(home: Path, roster: Roster, config: SiteConfig) -> SiteTask:
+def _own_task(home: Path, app: App, roster: Roster, config: SiteConfig) -> SiteTask:
     if config.share:
         raise SettingError(f"{home / SITE_FILE}: share is for the built-in classifiers, not for a task")
     task = load_task(roster.experiment)
+    _check_imports(app, str(roster.experiment.task))
     source: str = anchored_sources(config.data, home)
     data = open_data(task, source)
     is_path = os.path.exists(source)  # noqa: PTH110, since a long query is no error here
     return SiteTask(roster, task, lambda _: data, Path(source) if is_path else source)
+
+
+def _check_imports(app: App, task: str) -> None:
+    """Raise a SettingError if a module of this host would run in place of a different one of the app's."""
+    for file in imported_files(Path(task.rpartition(":")[0])).values():
+        if not file.is_relative_to(app.folder):
+            continue
+        name = file.relative_to(app.folder)
+        for namesake in (Path(folder, name) for folder in sys.path):
+            if namesake.is_file() and namesake.read_bytes() != file.read_bytes():
+                raise SettingError(f"{namesake.absolute()} would be imported in place of the app's {name}")
 
 
 def _built_in_task(home: Path, app: App, config: SiteConfig) -> SiteTask:

@@ -158,7 +158,7 @@ def _describe_mode(session: Session) -> list[str]:
     )
     if privacy.share_metrics:
         lines.append(
-            "The coordinator also sees each site's number of test examples, and its test accuracy "
+            "The coordinator also sees each site's number of test examples, and its metrics "
             "for one model a round, and before and after any fine-tuning."
         )
     return lines
