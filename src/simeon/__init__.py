@@ -20,6 +20,7 @@ from simeon.federation.task import Context, Task
 if TYPE_CHECKING:
     from simeon.simulation.results import Progress, Run
     from simeon.simulation.simulate import simulate
+    from simeon.tasks.pytorch.task import TorchTask
 
 __version__ = "0.2.0"
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "SimeonError",
     "Task",
     "TaskError",
+    "TorchTask",
     "aggregate",
     "rules",
     "simulate",
@@ -45,6 +47,7 @@ _PACKAGES = "attacks", "flower", "privacy"
 _MODULES = {
     "Progress": "simeon.simulation.results",
     "Run": "simeon.simulation.results",
+    "TorchTask": "simeon.tasks.pytorch.task",
     "simulate": "simeon.simulation.simulate",
 }
 

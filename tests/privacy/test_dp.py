@@ -21,6 +21,7 @@ import simeon
 from simeon.privacy import Budget, Ledger, Noise, PrivateSGD, randomise_labels, rehearse
 from simeon.privacy.dp import clipping, records, sgd, updates
 from simeon.privacy.dp.accounting import Event, calibrate, epsilon
+from simeon.privacy.dp.datasets import TensorRecords
 from simeon.privacy.dp.randomness import skellam
 
 
@@ -169,9 +170,10 @@ def test_each_records_gradient_is_clipped_and_nan_counts_as_zero(first, monkeypa
         loss = nn.functional.cross_entropy(network(inputs[row, None]), labels[row, None])
         gradient = torch.cat([part.ravel() for part in torch.autograd.grad(loss, list(network.parameters()))])
         expected += gradient / max(gradient.norm() / 1.5, 1)
-    clipper = clipping.Clipper(network, 1.5)
-    assert clipper._ghost == (first is nn.Flatten)
-    clipper.add(inputs, labels, totals := [torch.zeros_like(p) for p in clipper.parameters])
+    clipper = clipping.Clipper(sgd.CrossEntropy(network), TensorRecords(inputs, labels), 1.5)
+    assert clipper.method == ("ghost" if first is nn.Flatten else "vmap")
+    totals = [torch.zeros_like(parameter) for parameter in clipper.parameters]
+    clipper.add(range(9), totals)
     torch.testing.assert_close(torch.cat([total.ravel() for total in totals]), expected, atol=1e-4, rtol=0)
 
 

@@ -11,8 +11,10 @@ from simeon.aggregation.rules.averages import Mean
 from simeon.privacy import Ledger, Noise, Privacy, PrivateSGD
 from simeon.privacy.committee import bounds
 from simeon.privacy.compression import sign_extend
-from simeon.privacy.dp import randomness, sgd, updates
+from simeon.privacy.dp import randomness, records, updates
 from simeon.privacy.dp.clipping import Clipper
+from simeon.privacy.dp.datasets import TensorRecords
+from simeon.privacy.dp.sgd import CrossEntropy
 from simeon.privacy.protocol import Contribution, Session
 from simeon.privacy.summation import TAIL, Summation
 
@@ -128,9 +130,13 @@ def craft(network, random):
         parameter.copy_(torch.tensor(values))
 
 
-def clipped_sum(clipper, inputs, labels):
+def classifier_clipper(network, inputs, labels, clip, **options):
+    return Clipper(CrossEntropy(network), TensorRecords(inputs, labels), clip, **options)
+
+
+def clipped_sum(clipper, rows):
     totals = [torch.zeros(parameter.shape, dtype=torch.float64) for parameter in clipper.parameters]
-    clipper.add(inputs, labels, totals)
+    clipper.add(list(map(int, rows)), totals)
     return torch.cat([total.ravel() for total in totals])
 
 
@@ -140,14 +146,13 @@ def test_one_record_moves_the_sum_by_the_clip_norm_at_most_under_any_weights(kin
     for _ in range(60):
         network = NETWORKS[kind]()
         clip = 10.0 ** random.integers(-6, 2)
-        clipper = Clipper(network, clip, batch_size=8)
         count = random.choice([1, 2, 3, 5, 8, 16, 17, 33])
-        inputs = torch.tensor(random.normal(size=(count, WIDTH))).to(clipper.parameters[0])
+        inputs = torch.tensor(random.normal(size=(count, WIDTH))).to(next(network.parameters()))
         labels = torch.tensor(random.integers(CLASSES, size=count))
-        clipper.rehearse(torch.zeros(2, WIDTH).to(inputs), labels.new_zeros(2))
+        clipper = classifier_clipper(network, inputs, labels, clip, batch_size=8)
         craft(network, random)
-        others = np.arange(count) != random.integers(count)
-        change = clipped_sum(clipper, inputs, labels) - clipped_sum(clipper, inputs[others], labels[others])
+        others = np.delete(np.arange(count), random.integers(count))
+        change = clipped_sum(clipper, range(count)) - clipped_sum(clipper, others)
         moves.append(float(change.norm()) / clip)
     assert 0.999 < np.max(moves) <= 1
 
@@ -159,10 +164,10 @@ def test_weights_that_cancel_in_one_backward_pass_and_not_in_another(random):
         network[1].bias.fill_(-1e-19)
         network[3].weight.fill_(1.2345678e13)
         network[3].bias.copy_(200 * torch.eye(10)[0])
-    clipper = Clipper(network, 1.0)
     inputs = torch.tensor(random.normal(size=(60, 64)), dtype=torch.float32)
     labels = torch.arange(60) % 10
-    sums = torch.stack([clipped_sum(clipper, inputs[:count], labels[:count]) for count in range(61)])
+    clipper = classifier_clipper(network, inputs, labels, 1.0)
+    sums = torch.stack([clipped_sum(clipper, range(count)) for count in range(61)])
     assert 0.999 < sums.diff(dim=0).norm(dim=1).max() <= 1
 
 
@@ -171,35 +176,34 @@ def test_with_ordinary_weights_the_sum_is_that_of_each_records_own_gradient(kind
     torch.manual_seed(0)
     network = NETWORKS[kind]()
     next(network.parameters()).requires_grad_(False)
-    clipper = Clipper(network, 0.5, batch_size=6)
     inputs = torch.randn(6, WIDTH)  # as many as there are positions, so that a mix-up would fit
     labels = torch.arange(6) % CLASSES
-    clipper.rehearse(0 * inputs, labels)
+    clipper = classifier_clipper(network, inputs, labels, 0.5, batch_size=6)
     expected = 0
     for record, label in zip(inputs, labels, strict=True):
         loss = nn.functional.cross_entropy(network(record.expand(2, -1))[:1], label[None])
         gradient = torch.cat([part.ravel() for part in torch.autograd.grad(loss, clipper.parameters)])
         expected += gradient.double() / max(gradient.norm() / 0.5, 1)
-    torch.testing.assert_close(clipped_sum(clipper, inputs, labels), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(clipped_sum(clipper, range(6)), expected, atol=1e-4, rtol=0)
 
 
 def test_a_record_that_the_network_cannot_take_disturbs_no_other():
     torch.manual_seed(0)
-    clipper = Clipper(nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(12, 2)), 1.0)
+    network = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(12, 2))
     tokens = torch.randint(9, (5, 3))
     labels = torch.arange(5) % 2
     tokens[4, 0] = -1
-    others = clipped_sum(clipper, tokens[:4], labels[:4])
-    torch.testing.assert_close(clipped_sum(clipper, tokens, labels), others, atol=1e-6, rtol=0)
+    clipper = classifier_clipper(network, tokens, labels, 1.0)
+    others = clipped_sum(clipper, range(4))
+    torch.testing.assert_close(clipped_sum(clipper, range(5)), others, atol=1e-6, rtol=0)
 
 
 def test_a_network_that_raises_only_under_some_dropout_masks_never_lets_the_error_out():
     network = nn.Sequential(nn.Dropout(), Asserting())
     nn.init.constant_(network[1].inner.weight, 1e11)
-    clipper = Clipper(network, 1.0)
-    clipper.rehearse(torch.zeros(2, WIDTH), torch.zeros(2, dtype=torch.long))
+    clipper = classifier_clipper(network, torch.eye(WIDTH)[:1], torch.zeros(1, dtype=torch.long), 1.0)
     torch.manual_seed(0)
-    sums = [clipped_sum(clipper, torch.eye(WIDTH)[:1], torch.zeros(1, dtype=torch.long)) for _ in range(30)]
+    sums = [clipped_sum(clipper, [0]) for _ in range(30)]
     assert {bool(total.any()) for total in sums} == {True, False}
 
 
@@ -265,7 +269,7 @@ def test_what_cannot_be_trained_is_refused_at_no_cost(inputs, label, reason):
 
 
 def test_dropout_does_not_follow_torchs_seed(monkeypatch):
-    monkeypatch.setattr(sgd, "secret_random", lambda: np.random.default_rng(0))
+    monkeypatch.setattr(records, "secret_random", lambda: np.random.default_rng(0))
     trained = []
     for _ in range(2):
         torch.manual_seed(0)

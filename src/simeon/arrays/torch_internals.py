@@ -39,3 +39,34 @@ def copy_module_versions(source: Any, target: OrderedDict[Any, Any]) -> None:
     """Give one state dict the versions of modules that another records, as `load_state_dict` reads them."""
     if hasattr(source, "_metadata"):
         vars(target)["_metadata"] = source._metadata
+
+
+def has_hooks(module: Any) -> bool:
+    """Return whether any hook runs before or after a module's forward or backward pass."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def copy_on_write(tensor: Any) -> Any:
+    """Return a detached copy that shares the tensor's memory until either is written to, in any way.
+
+    A tensor whose memory torch does not own, as when it is NumPy's, is copied at once.
+    """
+    import torch
+
+    try:
+        return torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return tensor.detach().clone()
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    """Return whether a tensor and its `copy_on_write` are still one. `data_ptr` would part them."""
+    import torch
+
+    address = vars(torch._C)["_data_address"]
+    return first.layout is torch.strided and bool(address(first) == address(second))

@@ -1,100 +1,100 @@
-"""Each record's own gradient, for any network.
+"""Each record's own gradient, for any network and loss.
 
-Each record is a batch of its own, so no layer can mix it with another. It also meets the network afresh,
-so nothing that the network keeps of one record can reach the next.
+Each record is a batch of its own, so no layer or loss can mix it with another. It also meets the network
+afresh, so nothing that the network keeps of one record can reach the next.
 """
 
-import copy
 import warnings
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
-from torch.nn.functional import cross_entropy
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))  # attributes that every module has
-
-
-class _Loss(nn.Module):
-    """A classifier's loss on one record."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-        self.doubled = False
-
-    def forward(self, record: Tensor, label: Tensor, backward: bool = False) -> Tensor:
-        batch = torch.stack([record, record]) if self.doubled else record[None]
-        scores = self.network(batch)
-        if scores.ndim < 2 or len(scores) != len(batch):
-            raise ValueError(f"a batch of {len(batch)} gave scores of shape {tuple(scores.shape)}")
-        loss = cross_entropy(scores[:1], label[None], reduction="sum")
-        if backward:  # here, since a checkpointed layer runs again and must find the same parameters
-            loss.backward()
-        return loss
+from simeon.privacy.dp.batches import with_leaves
+from simeon.privacy.dp.datasets import Records
+from simeon.privacy.dp.objective import Objective
+from simeon.privacy.dp.snapshot import Snapshot
 
 
 class RecordGradients:
-    """Gradients of a classifier's loss, with respect to the parameters that need them."""
+    """Gradients of an objective on single records. Every method leaves the objective as it found it.
 
-    def __init__(self, network: nn.Module) -> None:
-        self._loss = _Loss(network)
-        self._parameters = dict(self._loss.named_parameters())
-        self._trained = [name for name, parameter in self._parameters.items() if parameter.requires_grad]
-        self._buffers = dict(self._loss.named_buffers())
-        self._attributes = [(module, dict(vars(module))) for module in network.modules()]
-        self.vectorised = True
-        """Whether it can take several records at once."""
+    Attributes:
+        parameters: The trainable parameters, in the order of every list of gradients.
+    """
 
-    def rehearse(self, inputs: Tensor, labels: Tensor) -> None:
-        """Find out from two made-up records how the network must be run, or raise what the network raises."""
-        try:
-            self._of_one(inputs[0], labels[0])
-        except Exception:  # a network that calls squeeze() loses the dimension of a batch of one
-            self._loss.doubled = True
-            self._of_one(inputs[0], labels[0])
-        try:
-            self.of(inputs, labels)
-        except Exception:  # vmap cannot follow recurrent layers, or a branch on a tensor's value
-            self.vectorised = False
-
-    def of(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
-        """For each parameter, its gradients with a row for each record. Unless `vectorised`, give one."""
-        if not self.vectorised:
-            return [gradient[None] for gradient in self._of_one(inputs[0], labels[0])]
-        trained = {name: self._parameters[name].detach() for name in self._trained}
-        per_record = vmap(grad(self._call), in_dims=(None, 0, 0), randomness="different")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            return list(per_record(trained, inputs, labels).values())
-
-    def _of_one(self, record: Tensor, label: Tensor) -> list[Tensor]:
-        # Copies, since some layers write to their weights, as an embedding with `max_norm` does. vmap
-        # refuses that.
-        copies = {
-            name: parameter.detach().clone().requires_grad_(parameter.requires_grad)
-            for name, parameter in self._parameters.items()
+    def __init__(self, objective: Objective, records: Records) -> None:
+        self._objective = objective
+        self._records = records
+        self._snapshot = Snapshot(objective)
+        self._named: dict[str, nn.Parameter] = {
+            name: parameter for name, parameter in objective.named_parameters() if parameter.requires_grad
         }
-        self._call(copies, record, label, backward=True)
-        trained = [copies[name] for name in self._trained]
-        return [torch.zeros_like(own) if own.grad is None else own.grad.to_dense() for own in trained]
+        self.parameters = list(self._named.values())
 
-    def _call(
-        self, parameters: dict[str, Tensor], record: Tensor, label: Tensor, backward: bool = False
-    ) -> Tensor:
-        for module, attributes in self._attributes:
-            vars(module).clear()
-            vars(module).update(attributes)
-            vars(module).update({name: _copied(attributes[name]) for name in attributes.keys() - _TORCHS_OWN})
-        buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
-        loss: Tensor = functional_call(self._loss, (parameters, buffers), (record, label, backward))
-        return loss
+    def of_record(self, row: int) -> list[Tensor]:
+        """Return one record's gradient. Raises what the data, the network or the loss raises."""
+        try:
+            return self.of_batch([row])
+        except Exception:  # a network that calls squeeze() loses the dimension of a batch of one
+            return self.of_batch([row, row])
 
+    def of_batch(self, rows: Sequence[int]) -> list[Tensor]:
+        """Return the gradient of the loss on these records together."""
+        values = [parameter.data for parameter in self.parameters]
+        try:
+            for parameter, value in zip(self.parameters, values, strict=True):
+                # A copy, since some layers write to their weights, as an embedding with `max_norm` does.
+                parameter.data = value.clone()
+                parameter.grad = None
+            self._objective(self._records.batch(rows)).backward()
+            return [
+                torch.zeros_like(value) if parameter.grad is None else parameter.grad.to_dense()
+                for parameter, value in zip(self.parameters, values, strict=True)
+            ]
+        finally:
+            for parameter, value in zip(self.parameters, values, strict=True):
+                parameter.data = value
+            self._snapshot.restore()
 
-def _copied(attribute: Any) -> Any:
-    """What a forward pass could change in place."""
-    if isinstance(attribute, Tensor):
-        return attribute.clone()
-    return copy.copy(attribute) if isinstance(attribute, list | dict | set | np.ndarray) else attribute
+    def of_stack(self, stack: list[Tensor], copies: int) -> list[Tensor]:
+        """Return each parameter's gradients, with a row for each of the stacked records.
+
+        Each record's batch has that many copies of it. This raises an error for what vmap cannot follow:
+        recurrent layers, a branch on a tensor's value, or a write to the weights.
+        """
+
+        def loss(parameters: dict[str, Tensor], record: list[Tensor]) -> Tensor:
+            tensors = [tensor[None] if copies == 1 else torch.stack([tensor] * copies) for tensor in record]
+            batch = with_leaves(self._records.blank, tensors)
+            value: Tensor = functional_call(self._objective, parameters, (batch,))
+            return value
+
+        detached = {name: parameter.detach() for name, parameter in self._named.items()}
+        per_record = vmap(grad(loss), in_dims=(None, 0), randomness="different")
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                return list(per_record(detached, stack).values())
+        finally:
+            self._snapshot.restore()
+
+    def of_layers(self, inputs: Tensor, targets: Tensor) -> list[tuple[nn.Module, Tensor, Tensor]]:
+        """Return each trainable layer of a perceptron, with its input and the gradient at its output."""
+        layers = []
+        activations = []
+        outputs = []
+        values = inputs
+        try:
+            for layer in self._objective.network.children():
+                activation = values
+                values = layer(activation)
+                if any(parameter.requires_grad for parameter in layer.parameters()):
+                    layers.append(layer)
+                    activations.append(activation.detach())
+                    outputs.append(values)
+            backprops = torch.autograd.grad(self._objective.summed_loss(values, targets), outputs)
+        finally:
+            self._snapshot.restore()
+        return list(zip(layers, activations, backprops, strict=True))

@@ -1,0 +1,1 @@
+"""`simeon.TorchTask`, and its parts. Only `private` needs the extra for differential privacy."""
