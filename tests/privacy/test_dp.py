@@ -177,6 +177,69 @@ def test_each_records_gradient_is_clipped_and_nan_counts_as_zero(first, monkeypa
     torch.testing.assert_close(torch.cat([total.ravel() for total in totals]), expected, atol=1e-4, rtol=0)
 
 
+def round_privacy(epsilon=2.0):
+    noise = Noise(epsilon=epsilon, clip=3.0)
+    ledger = Ledger(noise, {})
+    return records.RecordPrivacy(noise, ledger, rounds=1), ledger
+
+
+def test_a_tasks_own_gradients_are_sampled_one_by_one_and_noised_even_in_an_empty_batch():
+    calls = []
+
+    def per_record(rows):
+        calls.append(len(rows))
+        return np.zeros((len(rows), 20), np.float32)
+
+    dp, ledger = round_privacy()
+    gradients = list(dp.gradients(per_record, records=100, batch_size=1, steps=400))
+    assert {(gradient.shape, gradient.dtype.name) for gradient in gradients} == {((20,), "float32")}
+    assert_normal(gradients, dp.plan(100, 1, 400).noise * 3.0)
+    assert calls[0] == 0
+    assert set(calls[1:]) == {1}
+    assert stats.binomtest(len(calls) - 1, 100 * 400, 0.01).pvalue > 1e-10
+    assert 1.9 < ledger.spent <= 2
+
+
+def test_a_loop_that_is_left_early_has_paid_for_all_its_steps_and_gets_no_second_series():
+    dp, ledger = round_privacy()
+    settings = {"records": 8, "batch_size": 8, "steps": 4, "like": {"w": torch.zeros(2)}}
+    gradients = dp.gradients(lambda rows: {"w": torch.ones(1, 2)}, **settings)
+    assert not dp.charged
+    assert next(gradients)["w"].dtype == torch.float32
+    assert 1.9 < ledger.spent <= 2
+    with pytest.raises(simeon.SettingError, match="this is a second"):
+        next(dp.gradients(np.ones, **settings))
+
+
+@pytest.mark.parametrize(
+    ("per_record", "remedy"),
+    [(lambda rows: np.ones(3), "not their sum"), (lambda rows: np.ones((1, 3)) * rows[0], "like=model")],
+)
+def test_gradients_whose_shapes_are_unknown_are_refused_at_no_cost(per_record, remedy):
+    dp, ledger = round_privacy()
+    with pytest.raises(simeon.SettingError, match=remedy):
+        next(dp.gradients(per_record, records=8, batch_size=8, steps=4))
+    assert ledger.spent == 0
+
+
+def test_a_numpy_task_learns_through_its_context():
+    class Regression(simeon.Task):
+        def initial(self, seed):
+            return np.zeros(2)
+
+        def train(self, weights, data, context):
+            def per_record(rows):
+                return data[rows] * (data[rows] @ (weights - [1, -2]))[:, None]
+
+            for gradient in context.dp.gradients(per_record, records=len(data), batch_size=100, steps=10):
+                weights -= 0.3 * gradient
+            return weights
+
+    sites = list(np.random.default_rng(0).normal(size=(3, 400, 2)))
+    run = simeon.simulate(Regression(), sites, rounds=3, rule="mean", dp=Noise(epsilon=8.0))
+    np.testing.assert_allclose(run.model, [1, -2], atol=0.1)
+
+
 def test_networks_that_mix_records_are_named():
     class Mixing(Network):
         def forward(self, inputs):

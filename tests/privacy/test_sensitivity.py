@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import simeon
 from simeon.aggregation.rules.averages import Mean
@@ -13,10 +15,11 @@ from simeon.privacy.committee import bounds
 from simeon.privacy.compression import sign_extend
 from simeon.privacy.dp import randomness, records, updates
 from simeon.privacy.dp.clipping import Clipper
-from simeon.privacy.dp.datasets import TensorRecords
+from simeon.privacy.dp.datasets import DatasetRecords, TensorRecords
 from simeon.privacy.dp.sgd import CrossEntropy
 from simeon.privacy.protocol import Contribution, Session
 from simeon.privacy.summation import TAIL, Summation
+from simeon.tasks.pytorch.objective import UserObjective
 
 WIDTH, CLASSES = 36, 5
 
@@ -155,6 +158,86 @@ def test_one_record_moves_the_sum_by_the_clip_norm_at_most_under_any_weights(kin
         change = clipped_sum(clipper, range(count)) - clipped_sum(clipper, others)
         moves.append(float(change.norm()) / clip)
     assert 0.999 < np.max(moves) <= 1
+
+
+class Pooling(nn.Module):
+    """It pools over the padding too, and renormalises a frozen embedding wherever a record has been."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(9, WIDTH, max_norm=1.0).requires_grad_(False)
+        self.inner = nn.Linear(WIDTH, 8)
+        self.head = nn.Linear(8, CLASSES)
+
+    def forward(self, tokens):
+        return self.head(self.inner(self.words(tokens) + self.words.weight.mean(0)).mean(1))
+
+
+def padded(items):
+    tokens = pad_sequence([item["tokens"] for item in items], batch_first=True)
+    return {"tokens": tokens, "labels": torch.stack([item["labels"] for item in items])}
+
+
+def centred_loss(outputs, targets):
+    """Each record's term depends on all the others in its batch."""
+    return (outputs - outputs.mean() / 2 - targets).square().sum()
+
+
+def user_case(kind, random):
+    """Return a network and a loader of 18 records, of which one cannot be read."""
+    targets = torch.tensor(random.normal(size=(17, CLASSES)), dtype=torch.float32)
+    inputs = torch.tensor(random.normal(size=(17, WIDTH)), dtype=torch.float32)
+    if kind == "alone":
+        tokens = [torch.tensor(random.integers(9, size=random.integers(1, 9))) for _ in targets]
+        items = [{"tokens": row, "labels": target} for row, target in zip(tokens, targets, strict=True)]
+        return Pooling(), DataLoader([*items, None], 8, collate_fn=padded)
+    if kind == "vmap":
+        items = [{"input": row, "labels": target} for row, target in zip(inputs, targets, strict=True)]
+    else:
+        items = list(zip(inputs, targets, strict=True))
+    return nn.Sequential(*layers()), DataLoader([*items, None], 8)
+
+
+@pytest.mark.parametrize("kind", ["ghost", "vmap", "alone"])
+def test_the_bound_holds_for_a_users_own_loss_batches_and_padding(kind, random):
+    cpu = torch.device("cpu")
+    moves = []
+    for _ in range(30):
+        network, loader = user_case(kind, random)
+        craft(network, random)
+        clip = 10.0 ** random.integers(-6, 2)
+        objective = UserObjective(network, centred_loss, None, cpu)
+        clipper = Clipper(objective, DatasetRecords(loader, cpu), clip, batch_size=8)
+        assert clipper.method == kind
+        rows = random.permutation(18)[: random.choice([1, 2, 5, 17, 18])]
+        change = clipped_sum(clipper, rows) - clipped_sum(
+            clipper, np.delete(rows, random.integers(len(rows)))
+        )
+        moves.append(float(change.norm()) / clip)
+    assert 0.999 < np.max(moves) <= 1
+
+
+def test_the_bound_holds_for_gradients_that_a_task_computes_itself(random, monkeypatch):
+    monkeypatch.setattr(records, "calibrate", lambda *_: 1e-300)
+    monkeypatch.setattr(Ledger, "charge", lambda *_: None)
+    noise = Noise(epsilon=1.0, clip=0.1)
+
+    def summed(values):
+        def per_record(rows):
+            if (values[rows] == 7).any():
+                raise ValueError("a record's fault")
+            width = 3 if (values[rows] == 8).any() else 4
+            return {"w": values[rows, :width] + values[rows].sum(), "b": values[rows, 0]}
+
+        dp = records.RecordPrivacy(noise, Ledger(noise, {}), 1)
+        [gradient] = dp.gradients(per_record, records=len(values), batch_size=len(values), steps=1)
+        return np.append(gradient["w"], gradient["b"]) * len(values)
+
+    others = random.normal(size=(5, 4))
+    odd_values = [7, 8, np.nan, np.inf, 1e200, 1e100, 1e-200, 1]
+    moves = [np.linalg.norm(summed(np.vstack([others, [odd] * 4])) - summed(others)) for odd in odd_values]
+    np.testing.assert_allclose(moves, [0, 0, 0, 0, 0, 0.1, 0, 0.1], atol=2e-6)
+    assert max(moves) <= 0.1
 
 
 def test_weights_that_cancel_in_one_backward_pass_and_not_in_another(random):

@@ -21,6 +21,7 @@ _MOST_KEPT = 8  # gradients in memory
 _BATCH = 3  # records whose gradients are compared, alone and together
 _TOLERANCE = 0.02  # of a batch's gradient, relative to the records' own
 _HALF_PRECISION_TOLERANCE = 0.2
+_REPEAT_TOLERANCE = 1e-3  # between two computations of one gradient, which a GPU rounds differently
 
 
 def check_layers(network: nn.Module, remedy: str) -> None:
@@ -40,7 +41,7 @@ def _uses_batch_statistics(layer: nn.Module) -> bool:
 
 
 def check_objective(objective: Objective, records: Records) -> None:
-    """Raise a SettingError unless a batch's gradient is a weighted sum of its records' own gradients.
+    """Raise a SettingError unless a batch's gradient is the sum or a mean of its records' own gradients.
 
     It runs real records, so the weights must be the site's own first ones and never the coordinator's,
     which could turn a refusal into the answer to a question. It may leave the objective in either mode.
@@ -51,19 +52,19 @@ def check_objective(objective: Objective, records: Records) -> None:
     if len(rows) == 1:
         return
     try:
-        if not torch.equal(alone[rows[0]], _flattened(gradients.of_record(rows[0]))):
+        if not _is_repeatable(gradients, alone):
             gradients = RecordGradients(objective.eval(), records)  # to be rid of dropout
             alone = {row: _flattened(gradients.of_record(row)) for row in rows}
-            if not _is_close(alone[rows[0]], _flattened(gradients.of_record(rows[0]))):
+            if not _is_repeatable(gradients, alone):
                 return  # it is random in either mode, so nothing can be compared
         together = _flattened(gradients.of_batch(rows))
     except Exception:  # as of records that the collate function cannot join, and DP-SGD never has to
         return
     in_half_precision = any(parameter.element_size() <= 2 for parameter in objective.parameters())
     tolerance = _HALF_PRECISION_TOLERANCE if in_half_precision else _TOLERANCE
-    if _is_mixture(together, torch.stack(list(alone.values())), tolerance):
+    if not _is_sum_or_mean(together, torch.stack(list(alone.values())), tolerance):
         raise SettingError(
-            "a layer or the loss mixes records: the gradient of a batch is not a sum of its records' own, "
+            "a layer or the loss mixes records: the gradient of a batch is not a mean of its records' own, "
             "so DP-SGD cannot bound one record's effect. Compute the loss for each record and then average, "
             'or choose a level that protects whole sites, such as "local"'
         )
@@ -72,7 +73,7 @@ def check_objective(objective: Objective, records: Records) -> None:
 def _sample_gradients(gradients: RecordGradients, records: Records) -> dict[int, Tensor]:
     """Return by row the gradients of a few records of the same shapes, between which no padding comes."""
     by_shapes: dict[str, dict[int, Tensor]] = defaultdict(dict)
-    errors = []
+    errors: list[Exception] = []
     tried = min(len(records), _MOST_TRIED)
     for row in range(tried):
         try:
@@ -102,17 +103,31 @@ def _flattened(gradient: list[Tensor]) -> Tensor:
     return torch.cat([part.ravel().float().cpu() for part in gradient])
 
 
-def _is_close(first: Tensor, second: Tensor) -> bool:
-    return bool((first - second).norm() <= _TOLERANCE**2 * first.norm())
+def _is_repeatable(gradients: RecordGradients, alone: dict[int, Tensor]) -> bool:
+    """Return whether the records give the same gradients again, and the network drew nothing at random."""
+    generator_state = torch.get_rng_state()
+    for row, first in alone.items():
+        second = _flattened(gradients.of_record(row))
+        if (first - second).norm() > _REPEAT_TOLERANCE * first.norm():
+            return False
+    # A layer that is dropped only now and then may have been kept each time.
+    return torch.equal(generator_state, torch.get_rng_state())
 
 
-def _is_mixture(together: Tensor, alone: Tensor, tolerance: float) -> bool:
-    """Return whether no weighted sum of the rows of `alone`, with weights up to one, can be `together`."""
+def _is_sum_or_mean(together: Tensor, alone: Tensor, tolerance: float) -> bool:
+    """Return whether a batch's gradient is the sum, or a weighted mean, of the rows of `alone`.
+
+    The weights are free, since a mean over tokens weighs each record by its length.
+    """
     rows = alone.double()
     target = together.double()
     lengths = rows.norm(dim=1)
-    directions = rows / lengths[:, None]
-    weights = torch.linalg.pinv(directions @ directions.T, hermitian=True) @ (directions @ target)
-    unexplained = (target - weights @ directions).norm()
-    too_long = target.norm() > (1 + tolerance) * lengths.sum()
-    return bool(too_long or unexplained > tolerance * max(lengths.mean(), target.norm()))
+    allowed = tolerance * lengths.mean()
+    if (target - rows.sum(0)).norm() <= allowed * len(rows):
+        return True
+    if target.norm() > lengths.max() + allowed:
+        return False
+    offset = target - rows[0]
+    directions = rows[1:] - rows[0]
+    weights = torch.linalg.pinv(directions @ directions.T, hermitian=True) @ (directions @ offset)
+    return bool((offset - weights @ directions).norm() <= allowed)

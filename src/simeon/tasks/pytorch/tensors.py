@@ -164,7 +164,7 @@ def _running_statistics(module: nn.Module) -> set[Tensor]:
     """Return the statistics of the normalisation layers that training updates."""
     modes = {layer: layer.training for layer in module.modules()}
     module.train()  # a module may keep some layers in evaluation mode all the same
-    statistics = set()
+    statistics: set[Tensor] = set()
     for layer, was_training in modes.items():
         if layer.training and getattr(layer, "track_running_stats", False):
             statistics.update(layer.buffers(recurse=False))

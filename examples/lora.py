@@ -1,0 +1,52 @@
+"""LoRA on a pretrained language model, with peft and AdamW, across five clinics of which one is faulty."""
+
+import random
+
+import peft
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+import simeon
+
+BASE = "distilbert/distilgpt2"
+TREATMENTS = {"fever": "fluids", "cough": "honey", "rash": "cream", "pain": "ice", "stress": "rest"}
+
+
+def make_model():
+    base = transformers.AutoModelForCausalLM.from_pretrained(BASE)
+    return peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM", fan_in_fan_out=True))
+
+
+def load(source):
+    """Make up a clinic's notes. A real task would read the file that `source` names."""
+    chance = random.Random(int(source))
+    symptoms = chance.choices(list(TREATMENTS), weights=[chance.uniform(1, 4) for _ in TREATMENTS], k=40)
+    notes = [
+        f"{chance.choice(['Mild', 'Bad'])} {symptom}, gave {TREATMENTS[symptom]}." for symptom in symptoms
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
+    tokenizer.pad_token = tokenizer.eos_token
+    records = [tokenizer(note) for note in notes]
+    pad = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    training = DataLoader(records[:32], batch_size=4, shuffle=True, collate_fn=pad)
+    return training, DataLoader(records[32:], batch_size=8, collate_fn=pad)
+
+
+task = simeon.TorchTask(
+    make_model,
+    optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=0.01),
+    steps=2,
+    keep_optimizer=True,
+    load=load,
+)
+
+if __name__ == "__main__":
+    names = "north", "south", "east", "centre", "west"
+    sites = {name: load(number) for number, name in enumerate(names)}
+    run = simeon.simulate(task, sites, rounds=6, mode="committee", attack="sign-flip", attackers=["west"])
+    print(run.curve("loss"), run.rounds[-1].reasons)
+    tuned = task.to_module(run.model)  # a peft model, with save_pretrained and merge_and_unload
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
+    prompt = tokenizer("Bad cough,", return_tensors="pt")
+    print(tokenizer.decode(tuned.generate(**prompt, max_new_tokens=3)[0]))
