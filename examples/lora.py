@@ -44,7 +44,8 @@ task = simeon.TorchTask(
 if __name__ == "__main__":
     names = "north", "south", "east", "centre", "west"
     sites = {name: load(number) for number, name in enumerate(names)}
-    run = simeon.simulate(task, sites, rounds=6, mode="committee", attack="sign-flip", attackers=["west"])
+    fault = simeon.attacks.SignFlip(scale=5)  # it sends its update reversed, and five times as long
+    run = simeon.simulate(task, sites, rounds=6, mode="committee", attack=fault, attackers=["west"])
     print(run.curve("loss"), run.rounds[-1].reasons)
     tuned = task.to_module(run.model)  # a peft model, with save_pretrained and merge_and_unload
     tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)

@@ -35,7 +35,7 @@ def load(source):
 task = simeon.TorchTask(
     make_network,
     loss=lambda predicted, masks: 1 - dice(predicted, masks),
-    optimizer=lambda parameters: torch.optim.Adam(parameters, lr=0.01),
+    optimizer=lambda parameters: torch.optim.Adam(parameters, lr=0.03),
     batch_metrics={"dice": lambda predicted, masks: dice(predicted.round(), masks)},
     batch_size=16,
     local=nn.BatchNorm2d,
@@ -45,5 +45,6 @@ task = simeon.TorchTask(
 if __name__ == "__main__":
     names = "north", "south", "east", "centre", "west"
     sites = {name: load(number) for number, name in enumerate(names)}
-    run = simeon.simulate(task, sites, rounds=10, mode="committee", attack="sign-flip", attackers=["west"])
+    fault = simeon.attacks.SignFlip(scale=5)  # it sends its update reversed, and five times as long
+    run = simeon.simulate(task, sites, rounds=10, mode="committee", attack=fault, attackers=["west"])
     print(run.site_metrics, run.rounds[-1].reasons)
