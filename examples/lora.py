@@ -45,7 +45,7 @@ if __name__ == "__main__":
     names = "north", "south", "east", "centre", "west"
     sites = {name: load(number) for number, name in enumerate(names)}
     fault = simeon.attacks.SignFlip(scale=5)  # it sends its update reversed, and five times as long
-    run = simeon.simulate(task, sites, rounds=6, mode="committee", attack=fault, attackers=["west"])
+    run = simeon.simulate(task, sites, rounds=10, mode="committee", attack=fault, attackers=["west"])
     print(run.curve("loss"), run.rounds[-1].reasons)
     tuned = task.to_module(run.model)  # a peft model, with save_pretrained and merge_and_unload
     tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)

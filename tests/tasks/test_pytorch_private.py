@@ -264,8 +264,17 @@ class Hoarding(nn.Module):
         return outputs
 
 
+class HoardingLoss:
+    total = 0.0
+
+    def __call__(self, outputs, targets):
+        loss = mse_loss(outputs + self.total, targets)
+        self.total += targets.sum().item()
+        return loss
+
+
 def test_nothing_that_the_module_keeps_reaches_the_model_another_record_or_a_later_round(noiseless):
-    task = TorchTask(Hoarding, mse_loss, sgd, shared="seen", local="kept", steps=2)
+    task = TorchTask(Hoarding, HoardingLoss(), sgd, shared="seen", local="kept", steps=2)
     plain = TorchTask(lambda: nn.Linear(6, 1), mse_loss, sgd, steps=2)
     model = task.initial(0)
     task.train(model, table(), private_context())

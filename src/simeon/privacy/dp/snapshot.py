@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from simeon.arrays.torch_internals import copy_on_write, share_memory
 from simeon.types import Array
@@ -22,14 +22,14 @@ _NUMPY_SEEDS = 1 << 32
 
 
 class Snapshot:
-    """All that a module holds, but for the values of its trainable parameters.
+    """All that a module or other object holds, but for the values of trainable parameters.
 
     That is its buffers, its frozen parameters and its attributes, down through containers and plain
     objects. Tensors are copied only if they are written to, so a large frozen part costs nothing.
     Globals and closures are out of its reach.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: object) -> None:
         self._containers: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[Array, Array]] = []
         self._tensors: dict[Tensor, Tensor] = {}

@@ -14,7 +14,7 @@ from simeon.errors import SettingError
 from simeon.extras import require
 from simeon.federation.task import Context, Task
 from simeon.privacy.dp.batches import to_device
-from simeon.privacy.dp.snapshot import seeded_generators
+from simeon.privacy.dp.snapshot import Snapshot, seeded_generators
 from simeon.privacy.settings import Noise
 from simeon.tasks.pytorch import evaluation, optimization
 from simeon.tasks.pytorch.data import Loader, SiteData, batch_count, record_count, round_batches
@@ -243,8 +243,12 @@ class TorchTask(Task):
     def _running(self, model: Any, seed: int = 0) -> Iterator[UserObjective]:
         """Yield the objective in training mode, with a model or else the first one. Nothing outlasts it."""
         tensors = self._model_tensors
-        with tensors.loaded(model), seeded_generators(seed, self._device), torch.enable_grad():
-            yield UserObjective(tensors.module, self._loss, self._forward, self._device).train()
+        callables = Snapshot([self._loss, self._forward])  # as objects, they could keep records too
+        try:
+            with tensors.loaded(model), seeded_generators(seed, self._device), torch.enable_grad():
+                yield UserObjective(tensors.module, self._loss, self._forward, self._device).train()
+        finally:
+            callables.restore()
 
     def _checked_private_training(self, loader: Loader) -> "PrivateTraining":
         """The check uses the first weights, so that the coordinator's cannot steer a refusal."""

@@ -1,0 +1,58 @@
+"""The PyTorch examples, under the committee with one faulty site. Other seeds chose their settings."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import simeon
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def compare(name, rounds, metric):
+    """Return the metric at first, without the faulty site, under the committee, and under the mean."""
+    task = importlib.import_module(name).task
+    honest = {f"site {number}": task.load(str(number)) for number in range(70, 74)}
+    sites = honest | {"faulty": task.load("74")}
+    settings = {"rounds": rounds, "seed": 7, "evaluate_every": rounds}
+    fault = {"attack": simeon.attacks.SignFlip(scale=5), "attackers": ["faulty"]}
+    first = task.evaluate(task.initial(7), honest["site 70"])[metric]
+    without = simeon.simulate(task, honest, rule="mean", **settings)
+    run = simeon.simulate(task, sites, mode="committee", **fault, **settings)
+    plain = simeon.simulate(task, sites, rule="mean", **fault, **settings)
+    assert list(run.site_metrics) == list(honest)
+    assert "faulty" in run.rounds[-1].reasons
+    return first, without.metrics[metric], run.metrics[metric], plain.metrics[metric]
+
+
+def test_segmentation_comes_close_to_its_run_without_the_faulty_site():
+    first, without, committee, mean = compare("segmentation", 10, "dice")
+    assert first < 0.3
+    assert without > 0.7
+    assert committee > without - 0.02
+    assert mean < 0.3
+
+
+@pytest.mark.long
+def test_lora_comes_close_to_its_run_without_the_faulty_site():
+    first, without, committee, mean = compare("lora", 6, "loss")
+    assert first > 5
+    assert without < 2
+    assert committee < without + 0.15
+    assert mean > 5
+
+
+@pytest.mark.parametrize("name", ["lora", "segmentation"])
+def test_it_is_short(name):
+    assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 60
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["lora", "segmentation"])
+def test_it_runs_as_a_script(name):
+    finished = subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert "'west':" in finished.stdout
