@@ -14,6 +14,7 @@ TREATMENTS = {"fever": "fluids", "cough": "honey", "rash": "cream", "pain": "ice
 
 
 def make_model():
+    """Return the frozen language model with small adapters, which are all that travels."""
     base = transformers.AutoModelForCausalLM.from_pretrained(BASE)
     return peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM", fan_in_fan_out=True))
 
@@ -45,9 +46,6 @@ if __name__ == "__main__":
     names = "north", "south", "east", "centre", "west"
     sites = {name: load(number) for number, name in enumerate(names)}
     fault = simeon.attacks.SignFlip(scale=5)  # it sends its update reversed, and five times as long
-    run = simeon.simulate(task, sites, rounds=10, mode="committee", attack=fault, attackers=["west"])
+    run = simeon.simulate(task, sites, rounds=6, mode="committee", attack=fault, attackers=["west"])
     print(run.curve("loss"), run.rounds[-1].reasons)
-    tuned = task.to_module(run.model)  # a peft model, with save_pretrained and merge_and_unload
-    tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
-    prompt = tokenizer("Bad cough,", return_tensors="pt")
-    print(tokenizer.decode(tuned.generate(**prompt, max_new_tokens=3)[0]))
+    tuned = task.to_module(run.model)  # a peft model, with generate and save_pretrained

@@ -8,6 +8,7 @@ import simeon
 
 
 def make_network():
+    """Return a network that gives each pixel its chance of lying in a lesion."""
     layers = []
     for inputs in (1, 8):
         layers += [nn.Conv2d(inputs, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()]
@@ -15,6 +16,7 @@ def make_network():
 
 
 def dice(predicted, masks):
+    """Return the mean Dice overlap of a batch of images, which is 1 at best."""
     overlap = (predicted * masks).sum((1, 2, 3))
     return ((2 * overlap + 1) / ((predicted + masks).sum((1, 2, 3)) + 1)).mean()
 

@@ -119,10 +119,10 @@ class _AttackingTask(Task):
         self._roster = roster
         self.maximize = task.maximize
         self.minimize = task.minimize
-        self.local = task.local
 
     def initial(self, seed: int) -> Model:
         self._spec = ModelSpec(self._task, seed)
+        self.local = self._task.local  # a task may know these names only once it has made its model
         return self._spec.to_task(self._spec.shared | self._spec.local)
 
     def train(self, model: Model, data: Any, context: Context) -> Model:
