@@ -323,6 +323,33 @@ def test_client_level_noise_is_charged_to_each_site(level, mode, federate):
     assert 3.9 < Ledger(Budget(level=level, epsilon=4), homes()[0] / "ledger.json").spent <= 4
 
 
+REGRESSION = """
+import numpy as np, simeon, torch
+
+def load(source):
+    table = torch.tensor(np.load(source)).float()
+    return torch.utils.data.TensorDataset(table[:, :3], table[:, 3:])
+
+task = simeon.TorchTask(
+    lambda: torch.nn.Linear(3, 1),
+    torch.nn.functional.mse_loss,
+    lambda parameters: torch.optim.Adam(parameters, lr=0.1),
+    steps=8,
+    local=["bias"],
+    load=load,
+)
+"""
+
+
+def test_a_torch_task_takes_private_steps_under_the_committee_and_keeps_a_local_tensor(federate):
+    Path("regression.py").write_text(REGRESSION)
+    federate("privacy.dp.epsilon = 20", "--set", "task=regression.py:task", mode="committee")
+    assert not any(entry.skipped or entry.rejected for entry in train().rounds)
+    assert_allclose(model()["weight"][0], SLOPE, atol=0.4)
+    assert model(homes()[-1])["bias"] > model(homes()[0])["bias"] + 1
+    assert 19.5 < Ledger(Budget(epsilon=20), homes()[0] / "ledger.json").spent <= 20
+
+
 def is_spent(home):
     reply = ask_within(60, Site(home), Message(COORDINATOR, home.name, 1, "train", tensors=FIRST))
     return "is spent" in reply.fields.get("reason", "")

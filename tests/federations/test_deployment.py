@@ -360,7 +360,7 @@ def test_a_sites_budget_outlives_runs_and_no_app_lowers_it(federate, command):
 )
 def test_an_app_cannot_strip_a_sites_noise_by_casting_it_as_an_attacker(privacy, federate, monkeypatch):
     draws = []
-    for name in ("sgd.secret_random", "randomness.skellam"):
+    for name in ("records.secret_random", "randomness.skellam"):
         module, function = name.split(".")
         real = getattr(importlib.import_module(f"simeon.privacy.dp.{module}"), function)
         monkeypatch.setattr(f"simeon.privacy.dp.{name}", lambda *a, real=real: draws.append(1) or real(*a))
