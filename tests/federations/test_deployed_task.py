@@ -396,3 +396,21 @@ def test_a_holder_loads_no_task_and_a_numpy_task_needs_no_torch_and_no_simulator
         [sys.executable, "-c", WITHOUT_LAB], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_a_party_with_other_frozen_weights_does_not_start(init, command, monkeypatch):
+    with Path("line.py").open("a") as file:
+        file.write("""
+    def frozen(self):
+        seed = os.environ["BACKBONE"]
+        return {"backbone": np.random.default_rng(int(seed) if seed else None).normal(size=100)}
+""")
+    monkeypatch.setenv("BACKBONE", "")
+    assert "'backbone' is not the one" in " ".join(init().err.split())
+    monkeypatch.setenv("BACKBONE", "1")
+    assert init().code == 0
+    enrol_and_pin(command)
+    Site(Path("fed/sites/east"))
+    monkeypatch.setenv("BACKBONE", "2")
+    with pytest.raises(simeon.SettingError, match="'backbone' is not the one"):
+        Site(Path("fed/sites/east"))

@@ -91,7 +91,7 @@ class App:
             self._read_files(list(self.folder.glob("*/**/*.py")))
         else:
             self._require(ENCODING_FILE)
-        self.enrolment = validate(Enrolment, self._read_json(ROSTER_FILE, ROSTER), self.folder / ROSTER_FILE)
+        self.enrolment = validate(Enrolment, self.read_json(ROSTER_FILE, ROSTER), self.folder / ROSTER_FILE)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -102,7 +102,7 @@ class App:
     @property
     def encoding(self) -> dict[str, Any]:
         """How a built-in classifier's inputs and labels are made from records."""
-        return self._read_json(ENCODING_FILE, ENCODING)
+        return self.read_json(ENCODING_FILE, ENCODING)
 
     def roster(self, data_path: str | None = None) -> Roster:
         """Return the experiment and its sites. Raises a SettingError if a federation cannot run it.
@@ -185,7 +185,8 @@ class App:
             if name not in self.files:
                 raise FileError(f"{self.folder} has no {name}")
 
-    def _read_json(self, name: str, file_format: Format) -> dict[str, Any]:
+    def read_json(self, name: str, file_format: Format) -> dict[str, Any]:
+        """Return the content of one of the app's files in that format, or raise a FileError."""
         try:
             table = json.loads(self.files[name])
         except (ValueError, RecursionError) as error:

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from simeon.deployment.app import App
+from simeon.deployment.frozen import check_frozen
 from simeon.errors import SettingError
 from simeon.experiment.files import read_table
 from simeon.experiment.own_task import load_task, open_data, task_runner
@@ -88,6 +89,7 @@ def load_runner(app: App, experiment: Experiment) -> TaskRunner:
     else:
         task = load_task(experiment)
     runner = task_runner(experiment, task)
+    check_frozen(app, task)
     if experiment.test is not None and runner.spec.local:
         raise SettingError(
             "with local tensors each site has a model of its own, so the coordinator has none to test: "

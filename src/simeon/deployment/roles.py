@@ -10,6 +10,7 @@ from cryptography import x509
 from simeon.arrays.files import write_model
 from simeon.deployment import keys
 from simeon.deployment.app import App
+from simeon.deployment.frozen import check_frozen
 from simeon.deployment.home import KEY, SITE_FILE, SiteConfig
 from simeon.deployment.site_task import load_site_task
 from simeon.errors import FileError, RefusalError, SettingError
@@ -86,6 +87,7 @@ class SiteRole:
         experiment = roster.experiment
         index = roster.names.index(config.name)
         runner = TaskRunner(site_task.task, experiment.seed, timeout=experiment.timeout)
+        check_frozen(app, runner.task)
         client_config = replace(
             experiment.client_config(index),
             run=app.fingerprint,

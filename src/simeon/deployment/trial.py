@@ -7,6 +7,7 @@ from simeon.arrays.entries import is_copy
 from simeon.arrays.files import read_model, write_model
 from simeon.deployment.app import App
 from simeon.deployment.drills import load_drill
+from simeon.deployment.frozen import check_frozen, write_frozen
 from simeon.deployment.home import SiteConfig
 from simeon.deployment.operator_config import START_FILE, OperatorConfig, coordinator_roster, load_runner
 from simeon.deployment.site_task import load_site_task
@@ -14,11 +15,12 @@ from simeon.errors import SettingError, SimeonError
 from simeon.federation.client import Client, train_clients
 from simeon.federation.model_spec import ModelSpec, named_arrays
 from simeon.federation.task_runner import TaskRunner, described
+from simeon.tasks.loading import unload_factories
 from simeon.types import NamedArrays
 
 
 def prepare_coordinator(federation: Path, start: str | None) -> None:
-    """Load the task as the coordinator will, and give the operator the starting weights in a file, if any.
+    """Load the task as the coordinator will, note its frozen weights, and give the operator any `start`.
 
     Raises a SettingError if the task, the drill, the operator's settings and the weights do not all fit.
     """
@@ -27,6 +29,7 @@ def prepare_coordinator(federation: Path, start: str | None) -> None:
     roster = coordinator_roster(app, operator_folder, OperatorConfig.read(operator_folder))
     drill = load_drill(app, roster)
     runner = load_runner(app, roster.experiment)
+    write_frozen(app.folder, runner.task)
     if drill is not None:
         drill.wrap(runner.task, 0)
     if start is not None:
@@ -40,8 +43,10 @@ def try_site(app_folder: Path, home: Path) -> None:
     Raises a SettingError, or what the task's `check` raises, if it fails.
     """
     config = SiteConfig.read(home)
+    app = App(app_folder)
+    unload_factories()  # a site runs the code anew, and may then draw other frozen weights
     try:
-        site_task = load_site_task(home, App(app_folder), config)
+        site_task = load_site_task(home, app, config)
     except OSError as error:
         raise SettingError(
             f"cannot open the data of {config.name!r} ({described(error)}). "
@@ -50,6 +55,7 @@ def try_site(app_folder: Path, home: Path) -> None:
     experiment = site_task.roster.experiment
     index = site_task.roster.names.index(config.name)
     runner = TaskRunner(site_task.task, experiment.seed, timeout=experiment.timeout)
+    check_frozen(app, runner.task)
     client_config = replace(experiment.client_config(index), dropout=0.0)
     client = Client(runner, config.name, index, site_task.data_at(1), client_config)
     client.check()

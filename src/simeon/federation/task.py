@@ -96,6 +96,13 @@ class Task(ABC):
         """Return what is written to `model.safetensors`: by default just the model."""
         return model
 
+    def frozen(self) -> Mapping[str, Any]:
+        """Return the tensors that training uses and never changes, by name.
+
+        They do not travel. If they are given here, a real party that has other ones refuses to start.
+        """
+        return {}
+
     def check(self, data: Any, dp: "Noise | None") -> None:  # noqa: B027
         """Raise an error if the task could never train on this data, under that noise.
 

@@ -149,6 +149,9 @@ class _AttackingTask(Task):
     def export(self, model: Model) -> Model:
         return self._task.export(model)
 
+    def frozen(self) -> Mapping[str, Any]:
+        return self._task.frozen()
+
     def check(self, data: Any, dp: Noise | None) -> None:
         self._task.check(data, dp)
 

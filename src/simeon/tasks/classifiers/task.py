@@ -43,6 +43,10 @@ class Classifier(BatchedTask, LabelledTask, TunableTask):
         """Return the whole state dict, with the frozen tensors."""
         return self.network.whole(model)
 
+    def frozen(self) -> dict[str, Array]:
+        """Return the network's tensors that do not travel."""
+        return {name: self.network.first[name] for name in sorted(self.network.frozen)}
+
     def size(self, data: SiteData) -> int:
         """Return the number of the site's training rows."""
         return len(data.rows)

@@ -1,17 +1,25 @@
 """A site's data as PyTorch loaders, and the batches that a round takes from them."""
 
 from collections.abc import Iterator, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
+from simeon.arrays.tensors import as_array
 from simeon.errors import SettingError
+from simeon.privacy.dp.batches import leaves
+from simeon.privacy.dp.snapshot import seed_generators, seeded_generators
+from simeon.tasks.hashing import short_hash
+from simeon.types import Array
 
 Loader = DataLoader[Any]
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,26 @@ def record_count(loader: Loader) -> int | None:
     """Return how many records an epoch has, or None for a stream of unknown length."""
     records = loader.sampler if isinstance(loader.sampler, Sized) else loader.dataset
     return len(records) if isinstance(records, Sized) else None
+
+
+def record_hashes(loader: Loader) -> Array:
+    """Return a hash of each item of the loader's data set that can be read. A stream has none."""
+    dataset: Any = loader.dataset
+    hashes = []
+    with seeded_generators(0, _CPU):
+        for row in range(0 if isinstance(dataset, IterableDataset) else len(dataset)):
+            seed_generators(0, _CPU)  # so that random augmentation gives the same wherever the record stands
+            with suppress(Exception):
+                hashes.append(short_hash(b"".join(map(_content, leaves(dataset[row])))))
+    return np.array(hashes, np.uint64)
+
+
+def _content(leaf: Any) -> bytes:
+    """Return the bytes of a tensor, an image, a number or a text."""
+    if isinstance(leaf, Tensor):
+        return as_array(None, leaf).tobytes()
+    array = np.asarray(leaf)
+    return repr(leaf).encode() if array.dtype.hasobject else array.tobytes()
 
 
 def round_batches(loader: Loader, epochs: int, steps: int | None, round: int) -> Iterator[Any]:

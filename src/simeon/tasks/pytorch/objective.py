@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +76,16 @@ def _loss_within(outputs: Any) -> Any:
             f"model's targets in the batch under {_LABELS!r}"
         )
     return loss
+
+
+def with_class_weights_kept(loss: Loss | None) -> Loss | None:
+    """Return the loss for batches of one record. torch's weighted mean of one would cancel its weight."""
+    weighs_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
+    if not weighs_classes or getattr(loss, "reduction", None) != "mean":
+        return loss
+    unreduced: Any = copy.deepcopy(loss)
+    unreduced.reduction = "none"  # the objective then takes the plain mean
+    return cast(Loss, unreduced)
 
 
 def check_loss(loss: object) -> None:

@@ -17,10 +17,17 @@ from simeon.privacy.dp.batches import to_device
 from simeon.privacy.dp.snapshot import Snapshot, seeded_generators
 from simeon.privacy.settings import Noise
 from simeon.tasks.pytorch import evaluation, optimization
-from simeon.tasks.pytorch.data import Loader, SiteData, batch_count, record_count, round_batches
-from simeon.tasks.pytorch.objective import Forward, Loss, UserObjective, check_loss
+from simeon.tasks.pytorch.data import (
+    Loader,
+    SiteData,
+    batch_count,
+    record_count,
+    record_hashes,
+    round_batches,
+)
+from simeon.tasks.pytorch.objective import Forward, Loss, UserObjective, check_loss, with_class_weights_kept
 from simeon.tasks.pytorch.tensors import ModelTensors, Selectors, copy_module, make_module, named_tensors
-from simeon.types import Model
+from simeon.types import Array, Model
 
 if TYPE_CHECKING:
     from simeon.tasks.pytorch.private import PrivateTraining
@@ -135,7 +142,7 @@ class TorchTask(Task):
         """Train for one round, by DP-SGD if the context asks for it."""
         loader = SiteData.of(data, self._batch_size).training
         private = None if context.dp is None else self._checked_private_training(loader)
-        with self._running(model, context.seed) as objective:
+        with self._running(model, context.seed, private is not None) as objective:
             optimizer = self._new_optimizer()
             if self._keep_optimizer:
                 optimization.load_state(optimizer, context.state)
@@ -191,6 +198,16 @@ class TorchTask(Task):
             state = tensors.module.state_dict()
             return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
+    def record_hashes(self, data: Any) -> dict[str, Array]:
+        """Return a hash of each training item, by which a real site's ledger knows its data again."""
+        hashes = record_hashes(SiteData.of(data, self._batch_size).training)
+        return {"items": hashes} if len(hashes) else {}
+
+    def frozen(self) -> dict[str, Tensor]:
+        """Return the module's parameters that are not trained."""
+        parameters = self._model_tensors.module.named_parameters()
+        return {name: parameter.detach() for name, parameter in parameters if not parameter.requires_grad}
+
     def to_module(self, model: Model, seed: int | None = None) -> nn.Module:
         """Return a new module that holds a model, in evaluation mode.
 
@@ -240,19 +257,23 @@ class TorchTask(Task):
         return optimizer
 
     @contextmanager
-    def _running(self, model: Any, seed: int = 0) -> Iterator[UserObjective]:
-        """Yield the objective in training mode, with a model or else the first one. Nothing outlasts it."""
+    def _running(self, model: Any, seed: int = 0, by_record: bool = False) -> Iterator[UserObjective]:
+        """Yield the objective in training mode, with a model or else the first one. Nothing outlasts it.
+
+        `by_record` is whether each batch will be one record, as under DP-SGD.
+        """
+        loss = with_class_weights_kept(self._loss) if by_record else self._loss
         tensors = self._model_tensors
         callables = Snapshot([self._loss, self._forward])  # as objects, they could keep records too
         try:
             with tensors.loaded(model), seeded_generators(seed, self._device), torch.enable_grad():
-                yield UserObjective(tensors.module, self._loss, self._forward, self._device).train()
+                yield UserObjective(tensors.module, loss, self._forward, self._device).train()
         finally:
             callables.restore()
 
     def _checked_private_training(self, loader: Loader) -> "PrivateTraining":
         """The check uses the first weights, so that the coordinator's cannot steer a refusal."""
-        with self._running(None) as objective:
+        with self._running(None, by_record=True) as objective:
             module = require("simeon.tasks.pytorch.private", "privacy")
             private: PrivateTraining = module.PrivateTraining(loader, self._device)
             optimizer = self._new_optimizer()

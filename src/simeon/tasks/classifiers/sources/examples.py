@@ -1,11 +1,11 @@
 """What every source gives: examples as they were read, before any encoding."""
 
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
 
 from simeon.errors import SettingError
+from simeon.tasks.hashing import short_hash
 from simeon.types import Array
 
 TEST_EVERY = 5  # one in so many examples is held out
@@ -59,11 +59,6 @@ class Examples:
             places = column_hashes[nonzero] if self.columns else nonzero
             hashes[index] = short_hash(places.tobytes() + row[nonzero].astype(np.float32).tobytes())
         return hashes
-
-
-def short_hash(content: bytes) -> int:
-    """Return the first 64 bits of the content's SHA-256."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 def hold_out(count: int) -> Array:

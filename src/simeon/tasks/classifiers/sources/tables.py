@@ -9,7 +9,8 @@ from simeon.errors import FileError, unknown
 from simeon.limits import MAX_CATEGORIES
 from simeon.tasks.classifiers.settings import Data, table_files
 from simeon.tasks.classifiers.sources.csv_file import CsvFile, normalise, parse_number
-from simeon.tasks.classifiers.sources.examples import Examples, hold_out, short_hash
+from simeon.tasks.classifiers.sources.examples import Examples, hold_out
+from simeon.tasks.hashing import short_hash
 from simeon.types import Array
 
 _MOST_DIGITS = 17  # in a label that is read as a 64-bit number
