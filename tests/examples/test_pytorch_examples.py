@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import segmentation
 
 import simeon
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def compare(name, rounds, metric):
+def compare(task, rounds, metric):
     """Return the metric at first, without the faulty site, under the committee, and under the mean."""
-    task = importlib.import_module(name).task
     honest = {f"site {number}": task.load(str(number)) for number in range(70, 74)}
     sites = honest | {"faulty": task.load("74")}
     settings = {"rounds": rounds, "seed": 7, "evaluate_every": rounds}
@@ -29,7 +29,7 @@ def compare(name, rounds, metric):
 
 
 def test_segmentation_comes_close_to_its_run_without_the_faulty_site():
-    first, without, committee, mean = compare("segmentation", 10, "dice")
+    first, without, committee, mean = compare(segmentation.task, 10, "dice")
     assert first < 0.3
     assert without > 0.7
     assert committee > without - 0.02
@@ -38,7 +38,7 @@ def test_segmentation_comes_close_to_its_run_without_the_faulty_site():
 
 @pytest.mark.long
 def test_lora_comes_close_to_its_run_without_the_faulty_site():
-    first, without, committee, mean = compare("lora", 6, "loss")
+    first, without, committee, mean = compare(importlib.import_module("lora").make_task(), 6, "loss")
     assert first > 5
     assert without < 2
     assert committee < without + 0.15

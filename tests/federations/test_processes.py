@@ -32,6 +32,7 @@ from simeon.deployment.app import App
 from simeon.deployment.link import open_link
 from simeon.deployment.processes import free_port, keep_local, started
 from simeon.federation.record import Record
+from simeon.privacy import Budget, Ledger
 from simeon.privacy.enclave import simulated
 
 RECORD = Path("fed/run/simeon/record.jsonl")
@@ -375,3 +376,21 @@ def test_each_private_mode_with_dp_sgd_over_real_nodes(mode, command, launch):
         > 0.5
     )
     assert Path("fed/sites/client-00/ledger.json").exists()
+
+
+@long
+def test_the_lora_example_learns_on_real_processes_with_dp_sgd(command, launch):
+    import lora
+
+    experiment = Path(lora.__file__).with_suffix(".toml")
+    done = command("init", "fed", experiment, "--address", f"127.0.0.1:{free_port()}")
+    assert done.code == 0, done.err
+    Path("fed/operator/operator.toml").write_text('test = "99"\npatience = 300')
+    up = launch("up", "fed")
+    assert up.wait(900) == 0, up.said()
+    assert not any(entry.skipped or entry.rejected or entry.sites for entry in rounds())
+    task = lora.make_task()
+    first_loss = task.evaluate(task.initial(0), task.load("99"))["loss"]
+    assert rounds()[-1].metrics["public loss"] < first_loss - 0.3
+    assert all("lora_" in name for name in read_model(Path("fed/sites/north/model.safetensors")))
+    assert 7.8 < Ledger(Budget(epsilon=8.0), Path("fed/sites/north/ledger.json")).spent <= 8
