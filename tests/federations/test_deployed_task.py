@@ -398,6 +398,18 @@ def test_a_holder_loads_no_task_and_a_numpy_task_needs_no_torch_and_no_simulator
     assert done.returncode == 0, done.stderr
 
 
+def test_a_site_loads_its_task_anew_once_it_was_interrupted(federate, monkeypatch):
+    federate("options.fault = 'slow'\ntimeout = 0.05")
+    site = Site(Path("fed/sites/east"))
+    monkeypatch.setenv("TASK_HAS_RUN", "loaded")
+    site._recover()
+    assert not Path("loaded").exists()
+    with pytest.raises(simeon.SimeonError, match="its task failed"):
+        site._party(Message(COORDINATOR, "east", 2, "train", {}, FIRST))
+    site._recover()
+    assert Path("loaded").exists()
+
+
 def test_a_party_with_other_frozen_weights_does_not_start(init, command, monkeypatch):
     with Path("line.py").open("a") as file:
         file.write("""

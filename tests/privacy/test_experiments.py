@@ -161,8 +161,14 @@ def test_a_resumed_run_cannot_outspend_its_budget_and_reports_who_learns_what(co
     for said in (done.err, Path("run/report.html").read_text(encoding="utf-8")):
         assert said.index("This is a simulation") < said.index("No party sees an update")
     assert "holders&#39; view" in said
-    assert command("run", "mine.toml", "-o", "run", "--set", "rounds=3").code == 0
-    assert "is spent" in Record.read(Path("run/simeon/record.jsonl")).rounds[-1].skipped
+    assert "whole privacy budget" in command("run", "mine.toml", "-o", "run", "--set", "rounds=3").err
+    assert len(Record.read(Path("run/simeon/record.jsonl")).rounds) == 2
+
+
+def test_a_simulated_site_stops_at_its_budget():
+    driver = simulation({"dp": dp("local")}, rounds=2).driver
+    assert [driver.step().skipped for _ in range(2)] == [None, None]
+    assert "is spent" in driver.step().skipped
 
 
 def test_under_attack_the_masked_mean_is_ruined_and_the_committee_is_not():

@@ -346,6 +346,8 @@ def test_an_update_that_bypassed_the_ledger_does_not_leave_its_site():
         ({"banned": "z"}, "unknown site 'z'"),
         ({"sizes": {"z": 1}}, "unknown site 'z'"),
         ({"mode": "masked", "rule": "simeon"}, "nearest sound choice"),
+        ({"mode": "committee", "privacy": {"mode": "clear"}}, "argument of its own"),
+        ({"dp": Noise(level="local", epsilon=1.0), "privacy": {"dp": None}}, "argument of its own"),
         ({"training": {"epochs": 2}}, "built-in classifiers"),
         ({"task": Regression(local=["bias"]), "test": rows(9)}, "no one model"),
     ],

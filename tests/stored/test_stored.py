@@ -95,5 +95,5 @@ def test_stored_marks_still_recognise_their_records(tmp_path):
 
     kept = Marks.load(Path(__file__).parent / "v2/ledgers/north.marks")
     inputs = np.arange(60.0).reshape(30, 2)
-    assert marks(inputs + 2).meets(kept)
-    assert not marks(inputs + 1).meets(kept)
+    assert marks(inputs + 2).overlaps(kept)
+    assert not marks(inputs + 1).overlaps(kept)

@@ -98,7 +98,7 @@ class DataLedger(Ledger):
         key = (marks_file, marks_file.stat().st_mtime_ns)
         if key not in self._overlaps:
             other = Marks.load(marks_file)
-            self._overlaps[key] = self._marks.meets(other)
+            self._overlaps[key] = self._marks.overlaps(other)
             if self._overlaps[key]:
                 _log.warning(
                     "the releases of %a in %s count against this data's budget", other.site, marks_file.parent

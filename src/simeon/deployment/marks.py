@@ -74,7 +74,7 @@ class Marks:
         sets = {name: getattr(self, name) | getattr(earlier, name) for name in _SETS}
         return replace(self, records=records, **sets)
 
-    def meets(self, other: "Marks") -> bool:
+    def overlaps(self, other: "Marks") -> bool:
         """Return whether the two are likely to have a patient in common, not just rows that look alike."""
         if self.shards & other.shards:
             return True

@@ -108,6 +108,11 @@ class SiteRole:
         self._data_at = site_task.data_at
         self._deadline: float | None = None
 
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether the task has been stopped at a time limit, and so may be in any state."""
+        return self._client.runner.was_interrupted
+
     def set_deadline(self, seconds: float) -> float:
         """Stop the task once the coordinator no longer waits for it. Returns the task's time limit."""
         seconds = min(_LONGEST_DEADLINE, max(_SHORTEST_DEADLINE, seconds))

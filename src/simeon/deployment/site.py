@@ -20,6 +20,7 @@ from simeon.errors import RefusalError
 from simeon.integrations.flower.grid import GRACE_SECONDS
 from simeon.integrations.flower.transport import answer
 from simeon.storage import occupied
+from simeon.tasks.loading import unload_factories
 from simeon.transport.durable import DurableParty
 from simeon.transport.messages import Message
 
@@ -40,8 +41,20 @@ class Site:
         """Raises a SimeonError if the party could never take part."""
         self.home = home
         self.app = pinned_app(home)
-        self._role = role_of(home, self.app)
-        self._party = DurableParty(self._role, home / "state")
+        self._start()
+
+    def _start(self) -> None:
+        self._role = role_of(self.home, self.app)
+        self._party = DurableParty(self._role, self.home / "state")
+
+    def _recover(self) -> None:
+        """Load the task anew if it was interrupted.
+
+        The coordinator chooses that moment, and could leave the task broken, or telling of the data.
+        """
+        if isinstance(self._role, SiteRole) and self._role.was_interrupted:
+            unload_factories()
+            self._start()
 
     def respond(self, envelope: FlowerMessage) -> FlowerMessage:
         """Return the reply to a message. An error's words stay in the log, since they may quote the data."""
@@ -61,6 +74,7 @@ class Site:
         Signals stop it, so this works only in the main thread. They cannot end a call into compiled code,
         so the log then says where that hangs.
         """
+        self._recover()
         if not isinstance(self._role, SiteRole):
             return self.respond(envelope)
         time_limit = self._role.set_deadline(_seconds_left(envelope))
@@ -102,6 +116,7 @@ class Site:
                 if token:
                     runtime.reply(token, self.respond_in_time)
                     has_answered = True
+                    self._recover()  # now, and not out of the next message's time
                 time.sleep(_POLL_SECONDS)
         except Exception as error:  # Flower's parsers raise whatever the bytes lead them to
             _log.warning("cannot take or answer a message: %a", error)

@@ -89,7 +89,7 @@ def check_resumable(record: Record, identities: Mapping[str, Any], rounds: int, 
             hint = ". What it is made from has changed, or a factory draws unseeded random numbers"
         raise SettingError(
             f"{folder} holds a run of a different experiment ({'; '.join(sorted(changes))}): "
-            f"choose another folder with -o, or delete that one{hint}"
+            f"choose another folder, or delete that one{hint}"
         )
     check_same_split(stored, any_rule, folder)
 

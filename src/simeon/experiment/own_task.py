@@ -1,5 +1,6 @@
 """Make the task, the data and the starting weights that an experiment names."""
 
+import inspect
 from pathlib import Path
 
 from simeon.arrays.files import read_model
@@ -21,7 +22,13 @@ def load_task(experiment: Experiment) -> Task:
     named = load_object(experiment.task)
     if isinstance(named, Task) and experiment.options:
         raise SettingError(f"{experiment.task} is a task already, so it can take no options")
-    task = named(**experiment.options) if callable(named) and not isinstance(named, Task) else named
+    task = named
+    if callable(named) and not isinstance(named, Task):
+        try:
+            inspect.signature(named).bind(**experiment.options)
+        except TypeError as error:
+            raise SettingError(f"the options do not fit {experiment.task}: {error}") from None
+        task = named(**experiment.options)
     if not isinstance(task, Task):
         raise SettingError(f"{experiment.task} gives a {type(task).__name__}, not a simeon.Task")
     return task
@@ -37,7 +44,11 @@ def open_data(task: Task, source: str) -> object:
     """Return what the task loads from a source. Raises a SettingError if it has no way to."""
     if type(task).load is Task.load:
         raise SettingError(f"{type(task).__name__} needs a method load(source), to open a site's data")
-    return task.load(source)
+    try:
+        return task.load(source)
+    except Exception as error:
+        error.add_note(f"That was while loading {source!r}.")
+        raise
 
 
 def own_workload(experiment: Experiment) -> Workload:

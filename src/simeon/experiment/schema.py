@@ -213,6 +213,14 @@ class Experiment(Settings):
 
     @model_validator(mode="before")
     @classmethod
+    def _refuse_stray_privacy_keys(cls, table: Any) -> Any:
+        for key in ("mode", "dp", "bits"):
+            if isinstance(table, dict) and key in table:
+                raise SettingError(f"unknown key {key!r}; did you mean privacy.{key}?")
+        return table
+
+    @model_validator(mode="before")
+    @classmethod
     def _count_the_sites(cls, table: Any) -> Any:
         """Let `sites` stand in for `clients.count`, so that the rules are checked against the true number."""
         if not isinstance(table, dict) or not table.get("sites"):
@@ -256,8 +264,6 @@ class Experiment(Settings):
             raise SettingError("clients.noisier needs clients.noise above zero, and that many honest clients")
         if self.attack is None and attackers.count + attackers.sybils and not attackers.absent:
             raise SettingError("there are attackers, but no [attack] says what they do")
-        if self.attack is not None and "count" not in attackers.model_fields_set and not attackers.sybils:
-            raise SettingError("there is an [attack], but no attackers.count says how many make it")
         if self.data.reshard and clients.declare_sizes:
             raise SettingError("clients.declare_sizes needs sizes that stay, and data.reshard changes them")
         if attackers.stop is not None and attackers.stop <= attackers.start:

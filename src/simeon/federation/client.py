@@ -75,7 +75,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class _Job:
-    """One site's round, between its admission and its contribution."""
+    """One site's round, from before its training until its contribution."""
 
     client: "Client"
     data: Any
@@ -142,7 +142,7 @@ class Client:
         seed = int(np.random.SeedSequence([*entropy, 1]).generate_state(1)[0])
         return Context(self.name, round, self.config.rounds, seed, np.random.default_rng(entropy))
 
-    def _admit(self, store: Store, round: int) -> _Job | None:
+    def _prepare(self, store: Store, round: int) -> _Job | None:
         """Return the round's job, or None if the site drops out. Raises a BudgetError if it may not train."""
         config = self.config
         context = self._context(round)
@@ -155,7 +155,7 @@ class Client:
         guard_class = require("simeon.federation.guard", "privacy").PrivacyGuard
         guard: PrivacyGuard = guard_class(config.privacy.dp, config.rounds, config.run, store, self.ledger)
         context.dp = guard.record_privacy
-        return _Job(self, guard.admit(self.runner.task, self.data), context, state, guard)
+        return _Job(self, guard.charge(self.runner.task, self.data), context, state, guard)
 
     def _contribute(self, job: _Job, trained: NamedArrays, base: Array) -> Contribution:
         """Turn the trained tensors into what may leave the site, and keep what stays."""
@@ -171,7 +171,7 @@ class Client:
         if self.config.momentum:
             update = job.state.with_momentum(update, self.config.momentum)
         if job.guard is not None:
-            update = job.guard.release(update)
+            update = job.guard.privatise(update)
         counters = [trained[name].copy() for name in layout.names[layout.floats :]]
         return Contribution(update, counters, examples)
 
@@ -190,7 +190,7 @@ class Client:
         layout = self.runner.spec.layout
         update = np.zeros(layout.dimension, layout.precision)
         if job.guard is not None:
-            update = job.guard.release(update)
+            update = job.guard.privatise(update)
         return Outcome(Contribution(update), error=error)
 
 
@@ -211,7 +211,7 @@ def train_clients(
     jobs = []
     for client in clients:
         try:
-            job = client._admit(stores[client.name], round)
+            job = client._prepare(stores[client.name], round)
         except BudgetError as refusal:
             outcomes[client.name] = Outcome(refusal=refusal)
             continue

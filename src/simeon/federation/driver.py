@@ -12,6 +12,7 @@ from simeon.federation.metrics import Report, beside, scalars
 from simeon.federation.model_spec import ModelSpec
 from simeon.federation.record import Record, Round
 from simeon.federation.recorder import RoundRecorder
+from simeon.privacy.protocol import joined
 from simeon.storage import nest, unnest
 from simeon.transport.messages import Message
 from simeon.types import Array, NamedArrays
@@ -31,6 +32,15 @@ class Evaluation:
     sites: Mapping[str, Report] = field(default_factory=dict)
     test: Mapping[str, float] = field(default_factory=dict)
     failures: Mapping[str, str] = field(default_factory=dict)
+
+    def undefined(self) -> list[str]:
+        """Return the names of the metrics that were measured, and were finite nowhere."""
+        reports = [self.test, *(metrics for _, metrics in self.sites.values())]
+        finite = {name for metrics in reports for name in scalars(metrics)}
+        measured = [
+            name for metrics in reports for name, value in metrics.items() if isinstance(value, float)
+        ]
+        return [name for name in dict.fromkeys(measured) if name not in finite]
 
 
 @dataclass(frozen=True)
@@ -115,7 +125,7 @@ class RoundDriver:
         self._trained = False
         self._evaluated = False
         self._goal: Goal | None = None
-        self._best_score: float | None = None
+        self._best_score: tuple[int, float] | None = None
         self._best_round: int | None = None
         self._since_best = 0
 
@@ -140,7 +150,7 @@ class RoundDriver:
         """
         while self.coordinator.round < self._schedule.rounds and not self._is_out_of_patience():
             entry = self.step()
-            if on_round is not None and on_round(entry) is True:
+            if on_round is not None and self._tell(on_round, entry):
                 break
         if not self._trained:
             raise RoundError(self.record.why_untrained())
@@ -159,12 +169,26 @@ class RoundDriver:
         self._commit(entry)
         return entry
 
+    def _tell(self, on_round: OnRound, entry: Round) -> bool:
+        """Call `on_round`, save any ban that it makes, and return whether it asks to stop."""
+        banned = self.coordinator.aggregator.banned
+        try:
+            return on_round(entry) is True
+        finally:
+            if self.coordinator.aggregator.banned != banned:
+                self._commit(entry)
+
     def _evaluate(self, entry: Round) -> Round:
         """Return the entry with its model's metrics, and keep that model if it is the best."""
         evaluation = self.host.evaluate(entry.number, self.coordinator.model)
         entry = replace(entry, unbelieved=dict(evaluation.failures)).assessed(evaluation.sites)
         test_metrics = scalars(evaluation.test)
         entry = replace(entry, metrics=beside(test_metrics, entry.metrics))
+        undefined = evaluation.undefined()
+        if undefined:
+            entry = replace(
+                entry, note=joined(entry.note, f"no finite value was measured of {undefined!r:.200}")
+            )
         is_best = self._is_best(entry)
         if not self._evaluated and (entry.metrics or not evaluation.failures):
             self._check_goal(evaluation, bool(entry.attackers))
@@ -201,7 +225,7 @@ class RoundDriver:
         goal = self._goal
         if goal is None:
             return False
-        score = goal.score(entry.metrics[goal.metric]) if goal.metric in entry.metrics else None
+        score = entry.rank(goal)
         if score is None or (self._best_score is not None and score <= self._best_score):
             if self._best_score is not None:
                 self._since_best += 1

@@ -66,6 +66,11 @@ class Goal:
         first, _, rest = self.metric.partition(" ")
         return rest if rest and first in (*SPREADS, PUBLIC) else self.metric
 
+    @property
+    def is_robust(self) -> bool:
+        """Whether no one site's report can move the metric far: it is a median, or measured in public."""
+        return self.metric.startswith(("median ", f"{PUBLIC} "))
+
     def score(self, value: float) -> float:
         """Return a figure for which higher is always better."""
         return value if self.maximize else -value

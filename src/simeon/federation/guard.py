@@ -54,7 +54,7 @@ def check_task(task: Task, noise: Noise, rounds: int) -> None:
 class PrivacyGuard:
     """One site's differential privacy in one round.
 
-    Call `admit` before training, and `release` on the update that training gave.
+    Call `charge` before training, and `check_steps` and `privatise` after it.
 
     Attributes:
         record_privacy: What the task must take its steps through, at the level "record".
@@ -70,7 +70,7 @@ class PrivacyGuard:
         self._ledger = _RunLedger(noise, store, site_ledger)
         self.record_privacy = RecordPrivacy(noise, self._ledger, rounds) if noise.level == "record" else None
 
-    def admit(self, task: Task, data: Any) -> Any:
+    def charge(self, task: Task, data: Any) -> Any:
         """Charge what can be charged before training, and return the data to train on.
 
         Raises a BudgetError if the budget is spent.
@@ -83,14 +83,14 @@ class PrivacyGuard:
         return data
 
     def check_steps(self) -> None:
-        """Raise a TaskError if the task trained past the ledger, so that its result must not leave."""
+        """Raise a TaskError if the task's steps bypassed the ledger, so that its result must not leave."""
         if self.record_privacy is not None and not self.record_privacy.charged:
             raise TaskError(
                 "record-level privacy was asked for, and the ledger saw none of this task's steps. Take them "
                 'through context.dp, or use simeon.TorchTask, or choose a level such as "local"'
             )
 
-    def release(self, update: Array) -> Array:
+    def privatise(self, update: Array) -> Array:
         """Return what may leave the site: at client level, the update clipped and perhaps noised."""
         return updates.bounded(update, self._noise, self._rounds) if self._noise.by_client else update
 

@@ -1,5 +1,6 @@
 """What a site keeps to itself between rounds: local tensors, the task's own state, and momentum."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ _LOCAL = "local"
 _STATE = "task"
 _MOMENTUM = "momentum"
 _PURPOSE = "momentum for"  # it covers all three
+_log = logging.getLogger(__name__)
 
 
 class LocalState:
@@ -38,10 +40,7 @@ class LocalState:
     def tensors(self) -> dict[str, Array]:
         """Return the site's local tensors: as it last trained them, or else as they began."""
         stored = unnest(_LOCAL, self._store) if self._usable and self._spec.local else {}
-        return {
-            name: stored[name] if name in stored and stored[name].shape == first.shape else first
-            for name, first in self._spec.local.items()
-        }
+        return {name: stored.get(name, first) for name, first in self._spec.local.items()}
 
     def task_state(self) -> dict[str, Array]:
         """Return a copy of what the task last left in `context.state`."""
@@ -55,10 +54,13 @@ class LocalState:
         old_state = [key for key in self._store if key.startswith(f"{_STATE}/")]
         if not (state or local or old_state):
             return
-        diverged = any(
-            is_trainable(first) and not is_trainable(local[name]) for name, first in self._spec.local.items()
-        )
-        if diverged or not is_trainable(update):  # or one crafted model would silence the site for good
+        # A lone number may be infinite on purpose, as the best loss so far is at first.
+        floats = [array for array in state.values() if array.ndim and is_float(array.dtype)]
+        floats += [local[name] for name, first in self._spec.local.items() if is_trainable(first)]
+        if not all(
+            map(is_trainable, [update, *floats])
+        ):  # or one crafted model would silence the site for good
+            _log.warning("nothing is kept of this round, as some of it is not finite or is far too large")
             return
         self._claim()
         for key in old_state:

@@ -80,14 +80,17 @@ class ModelSpec:
     def from_task(self, model: Model) -> dict[str, Array]:
         """Return the tensors that a task trained, in the first model's dtypes.
 
-        Raises a ModelError that says how they differ from the first model's.
+        Raises a ModelError that says how they differ from the first model's. A local one may have any shape.
         """
         arrays = named_arrays(model)
         for name in sorted(self._first.keys() - arrays.keys()):
             raise ModelError(f"{label(name)} is missing")
         for name in sorted(arrays.keys() - self._first.keys()):
             raise ModelError(f"{label(name)} is not in the first model")
-        return {name: _conformed(name, arrays[name], first) for name, first in self._first.items()}
+        return {
+            name: _conformed(name, arrays[name], first, any_shape=name in self.local)
+            for name, first in self._first.items()
+        }
 
     def _starting_weights(self, start: Model) -> dict[str, Array]:
         """Return copies of the given weights. They may lack local tensors, and may have the frozen ones."""
@@ -130,9 +133,9 @@ def _matching(task: Task, names: list[str]) -> set[str]:
     return matches
 
 
-def _conformed(name: str, array: Array, first: Array) -> Array:
+def _conformed(name: str, array: Array, first: Array, any_shape: bool = False) -> Array:
     """Return the array in the dtype of `first`. NumPy widens floats readily, so that is no fault."""
-    if array.shape != first.shape:
+    if array.shape != first.shape and not any_shape:
         raise ModelError(f"{label(name)} has shape {array.shape}, not {first.shape}")
     if array.dtype == first.dtype:
         return array

@@ -77,6 +77,16 @@ class Round:
             return None
         return sum(self.weights.get(site, 0) for site in self.attackers)
 
+    def rank(self, goal: Goal) -> tuple[int, float] | None:
+        """Return a key that is higher for a better round, or None if the round lacks the goal's metric.
+
+        An average looks better without a site that the model fails, so each such site counts against it.
+        """
+        if goal.metric not in self.metrics:
+            return None
+        missing = 0 if goal.is_robust else len(self.unbelieved)
+        return -missing, goal.score(self.metrics[goal.metric])
+
     def line(self) -> str:
         """Return the round as a line of the record's file."""
         return json.dumps(asdict(self)) + "\n"
@@ -122,12 +132,12 @@ class Record:
 
     @property
     def best(self) -> Round | None:
-        """The first round with the best value of the main metric."""
+        """The first round with the best main metric, among those that the fewest sites failed to measure."""
         goal = self.goal
         if goal is None:
             return None
         measured = [entry for entry in self.rounds if goal.metric in entry.metrics]
-        return max(measured, key=lambda entry: goal.score(entry.metrics[goal.metric]), default=None)
+        return max(measured, key=lambda entry: entry.rank(goal) or (), default=None)
 
     @property
     def has_trained(self) -> bool:

@@ -85,6 +85,11 @@ class RoundRecorder:
     def _history_files(self) -> dict[int, Path]:
         return {int(path.stem): path for path in self._history.glob("*.safetensors") if path.stem.isdecimal()}
 
+    def discard(self) -> None:
+        """Remove the checkpoint and the record."""
+        self._checkpoint.unlink(missing_ok=True)
+        self._log.unlink()
+
     def roll_back(self, number: int) -> Path:
         """Make that round the last that counts. Returns a new folder, with all that came after it."""
         latest = CHECKPOINT.load(self._checkpoint)[0]["round"]

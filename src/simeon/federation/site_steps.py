@@ -43,15 +43,21 @@ class SiteSteps:
         return [message.reply(message.kind, figures if self._client.config.privacy.tells_metrics else {}, {})]
 
     def _evaluate(self, store: Store, message: Message) -> Figures:
+        if not self._client.config.privacy.tells_metrics:  # so the coordinator's model need not meet the data
+            return {}
         self._use_up(store, message.kind, message.round)
         return self._measure(store, message)
 
     def _keep(self, store: Store, message: Message) -> Figures:
-        """Save the model. A site that tells no metrics has seen none yet, so it logs the last model's."""
+        """Save the model. A site that tells no metrics has none yet, so it logs the last model's, once."""
         self._save(message.kind, self._client.site_model(store, message.tensors))
-        if message.kind == KEEP_LAST and not self._client.config.privacy.tells_metrics:
-            return self._measure(store, message)
-        return {}
+        config = self._client.config
+        if message.kind != KEEP_LAST or config.privacy.tells_metrics:
+            return {}
+        if stored_json(store, "last measured in") == config.run:
+            return {}
+        store["last measured in"] = json_to_array(config.run)
+        return self._measure(store, message)
 
     def _measure(self, store: Store, message: Message) -> Figures:
         try:

@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from simeon.errors import ModelError, SettingError, TaskError
@@ -10,7 +10,7 @@ from simeon.federation.abilities import BatchedTask
 from simeon.federation.metrics import Report
 from simeon.federation.model_spec import ModelSpec
 from simeon.federation.task import Context, Task
-from simeon.federation.timeouts import time_limit
+from simeon.federation.timeouts import TaskTimeoutError, TimeLimit
 from simeon.types import Array, Model, NamedArrays
 
 _log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ class TaskRunner:
     Attributes:
         spec: The task's tensors.
         timeout: The seconds that one call may take, if there is a limit.
+        was_interrupted: Whether a call has been stopped at that limit.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class TaskRunner:
         self.task = task
         self.spec = ModelSpec(task, seed, start)
         self.timeout = timeout
+        self.was_interrupted = False
         self._logged_faults: set[object] = set()
 
     @property
@@ -40,10 +42,7 @@ class TaskRunner:
 
     def train(self, model: NamedArrays, data: Any, context: Context) -> dict[str, Array]:
         """Return the trained tensors. Raises what the task raises, a TimeoutError, or a TaskError."""
-        own_copy = self.spec.to_task(model)
-        with time_limit(self.timeout):
-            trained = self.task.train(own_copy, data, context)
-        return self._checked(trained)
+        return self._checked(self._call(self.task.train, self.spec.to_task(model), data, context))
 
     def train_together(
         self, model: NamedArrays, jobs: Sequence[tuple[Any, Context]]
@@ -55,9 +54,7 @@ class TaskRunner:
 
     def evaluate(self, model: NamedArrays, data: Any) -> Report:
         """Return the number of examples and the metrics. Raises as `train` does."""
-        own_copy = self.spec.to_task(model)
-        with time_limit(self.timeout):
-            returned = self.task.evaluate(own_copy, data)
+        returned = self._call(self.task.evaluate, self.spec.to_task(model), data)
         if not isinstance(returned, Mapping):
             raise TaskError(f"evaluate must return a dict of numbers by name, not {returned!r:.80}")
         metrics = {str(name): _number(name, value) for name, value in returned.items()}
@@ -76,6 +73,16 @@ class TaskRunner:
         shown = None if fault in self._logged_faults else error
         self._logged_faults.add(fault)
         _log.error("round %s: %s failed at %r: %s", round, step, site, described(error), exc_info=shown)
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            with TimeLimit(self.timeout):
+                return method(*arguments)
+        except TaskTimeoutError:
+            self.was_interrupted = True
+            raise
+        except SystemExit as error:  # a script's way to fail, which must not end the site
+            raise TaskError(f"the task called sys.exit({error.code!r})") from error
 
     def _checked(self, trained: Model) -> dict[str, Array]:
         if trained is None:

@@ -2,12 +2,18 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+import traceback
+from types import FrameType, TracebackType
 
 from simeon.errors import SettingError
 
-_REPEAT = 1.0  # seconds between interruptions, for code that catches one and carries on
+_REPEAT = 0.25  # seconds until the next try, if the code could not be interrupted or carried on
+_CLEAN_UP = 5.0  # seconds past the limit for which a context manager may go on setting up or cleaning up
+
+
+class TaskTimeoutError(TimeoutError):
+    """Code was stopped at its time limit, and may have left its objects half changed."""
 
 
 class _Interruption(BaseException):
@@ -21,29 +27,42 @@ def check_time_limit(seconds: float | None) -> None:
         raise SettingError("a timeout works only in a process's main thread, and not on Windows")
 
 
-@contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
-    """Raise a TimeoutError, whose traceback shows where the code was, if the block takes longer.
+class TimeLimit:
+    """A block that raises a TaskTimeoutError, whose traceback shows where the code was, if it takes too long.
 
-    It ends Python code, sleeps and waits for locks or sockets. A call into C is ended once it returns.
+    It ends Python code, sleeps and waits for locks or sockets. A call into C is ended once it returns. The
+    entry and exit of a `@contextmanager` are given time to finish, since they put shared objects in order.
     """
-    if seconds is None:
-        yield
-        return
-    check_time_limit(seconds)
 
-    def interrupt(*_: object) -> None:
-        raise _Interruption
+    def __init__(self, seconds: float | None) -> None:
+        check_time_limit(seconds)
+        self._seconds = seconds
 
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    try:
-        try:
-            signal.setitimer(signal.ITIMER_REAL, seconds, _REPEAT)
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-    except _Interruption as interruption:
-        error = TimeoutError(f"the task was stopped after {seconds:.3g} s")
-        raise error.with_traceback(interruption.__traceback__) from None
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    def __enter__(self) -> None:
+        if self._seconds is not None:
+            self._clean_up_until = time.monotonic() + self._seconds + _CLEAN_UP
+            self._previous_handler = signal.signal(signal.SIGALRM, self._interrupt)
+            signal.setitimer(signal.ITIMER_REAL, self._seconds, _REPEAT)
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> None:
+        if self._seconds is None:
+            return
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, self._previous_handler)
+        if isinstance(error, _Interruption):
+            timeout = TaskTimeoutError(f"the task was stopped after {self._seconds:.3g} s")
+            raise timeout.with_traceback(frames) from None
+
+    def _interrupt(self, _: int, frame: FrameType | None) -> None:
+        running = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+        if _OWN_CODE.intersection(running):
+            return
+        in_manager = any(
+            code.co_qualname in ("_GeneratorContextManager.__enter__", "_GeneratorContextManager.__exit__")
+            for code in running
+        )
+        if not in_manager or time.monotonic() > self._clean_up_until:
+            raise _Interruption
+
+
+_OWN_CODE = {TimeLimit.__enter__.__code__, TimeLimit.__exit__.__code__, TimeLimit._interrupt.__code__}

@@ -154,7 +154,8 @@ def _describe_mode(session: Session) -> list[str]:
     lines = _describe_weighing(session) if privacy.weighs else _describe_summing(session)
     lines.append(
         "That is of one round. The coordinator chooses each round's model and can compare rounds, "
-        "and only differential privacy bounds what that shows."
+        "and only differential privacy bounds what that shows. A crafted model can make some sites' updates "
+        "vanish, then or through what they keep for later rounds, so that they hide no other."
     )
     if privacy.share_metrics:
         lines.append(

@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from simeon.errors import SettingError
 from simeon.experiment.identity import identity
 from simeon.experiment.own_task import own_workload, task_runner
 from simeon.experiment.runs import RuleRun, run_experiment
 from simeon.experiment.schema import Experiment, RuleChoice
 from simeon.extras import require
 from simeon.federation.record import Record, Round
+from simeon.federation.recorder import RECORD_FILE, RoundRecorder
 from simeon.simulation.attacks.choice import with_attack
 from simeon.simulation.attacks.poisoning import poisoned
 from simeon.simulation.fingerprint import fingerprint, forget_loaded
 from simeon.simulation.simulation import Simulation
+from simeon.storage import occupied
 
 
 def simulation_of(experiment: Experiment, rule: RuleChoice) -> RuleRun:
@@ -26,6 +29,25 @@ def simulation_of(experiment: Experiment, rule: RuleChoice) -> RuleRun:
     return Simulation(workload, rule, task_runner(experiment, workload.task)).run
 
 
+def prepare_folder(folder: Path, experiment: Experiment) -> None:
+    """Clear away any run that never trained, so that mended code can start afresh in its folder.
+
+    Raises a SettingError if a run there has more rounds asked of it than its noise was sized for.
+    """
+    with occupied(folder):
+        for path in folder.glob(f"*/{RECORD_FILE}"):
+            record = Record.read(path)
+            planned = record.header.get("experiment", {}).get("rounds", experiment.rounds)
+            noise = experiment.privacy.dp
+            if not record.has_trained:
+                RoundRecorder(path.parent, {}).discard()
+            elif noise and not experiment.privacy.randomises_labels and experiment.rounds > planned:
+                raise SettingError(
+                    f"the run in {folder} spends its whole privacy budget over {planned} rounds, "
+                    "so it can have no more: start anew in another folder"
+                )
+
+
 def run_simulation(
     experiment: Experiment,
     folder: Path,
@@ -36,6 +58,7 @@ def run_simulation(
     experiment = with_attack(experiment)
     forget_loaded()
     whole_identity = identity(experiment) | fingerprint(experiment)
+    prepare_folder(folder, experiment)
     return run_experiment(
         experiment, whole_identity, folder, lambda rule: simulation_of(experiment, rule), on_round, announce
     )

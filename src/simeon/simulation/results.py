@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from simeon.errors import SettingError
+from simeon.errors import SettingError, unknown
 from simeon.extras import require
 from simeon.federation.driver import RoundDriver
 from simeon.federation.record import Record, Round
@@ -86,7 +86,9 @@ class Run:
         return self._best_model
 
     def curve(self, metric: str) -> dict[int, float]:
-        """Return a metric's value by round."""
+        """Return a metric's value by round. Raises a SettingError if no round has it."""
+        if metric not in self.record.measures:
+            raise SettingError(unknown("metric", metric, self.record.measures))
         return self.record.curve(metric)
 
     def report(self, folder: PathLike) -> Path:

@@ -29,6 +29,7 @@ from simeon.privacy.settings import Mode, Noise, Privacy
 from simeon.simulation.attacks.base import Attack
 from simeon.simulation.attacks.choice import with_attack
 from simeon.simulation.attacks.poisoning import poisoned
+from simeon.simulation.experiments import prepare_folder
 from simeon.simulation.results import Progress, Run
 from simeon.simulation.simulation import Simulation
 from simeon.storage import PathLike, checksum, occupied
@@ -36,6 +37,7 @@ from simeon.types import Model
 from simeon.validation import validate
 
 _ARGUMENTS = "task", "sites", "options", "test", "start", "rules"  # which `settings` cannot give
+_NAMED_ARGUMENTS = ("privacy", "mode"), ("privacy", "dp"), ("privacy", "bits"), ("clients", "banned")
 
 
 class _GivenRule(RuleChoice):
@@ -63,7 +65,7 @@ def simulate(
     sizes: Mapping[str, float] | None = None,
     banned: Iterable[str] = (),
     attack: str | Attack | None = None,
-    attackers: Iterable[str] = (),
+    attackers: Iterable[str] | Mapping[str, Any] = (),
     maximize: str | None = None,
     minimize: str | None = None,
     patience: int | None = None,
@@ -90,13 +92,13 @@ def simulate(
         sizes: Amounts of data by site, which the operator vouches for and every rule may weigh by.
         banned: Sites to leave out.
         attack: What the `attackers` do: a name such as "sign-flip", or one of `simeon.attacks`.
-        attackers: The sites that attack.
+        attackers: The sites that attack; or an experiment's table, as in `{"sites": ["west"], "start": 5}`.
         maximize: The main metric, in place of the task's own, if higher is better.
         minimize: The same, if lower is better.
         patience: Stop after so many evaluations with no new best.
         timeout: The seconds that a site's `train` or `evaluate` may take.
         on_round: Is given a `Progress` after each round, and may return True to stop the run.
-        folder: Where to keep a checkpoint each round, and write the record, the models and the report.
+        folder: Where to write the report and, in a folder named for the rule, checkpoints and the models.
         resume: Go on from what the folder holds. You vouch that the task and the data are the same.
         **settings: Any other key of an experiment file, such as `evaluate_every=5`,
             `clients={"per_round": 10}`, `server={"optimizer": "adam"}` or `privacy={"holders": 5}`.
@@ -114,6 +116,11 @@ def simulate(
     data = _data_by_site(sites)
     for key in sorted(settings.keys() & _ARGUMENTS):
         raise SettingError(f"simulate takes no {key}")
+    for section, key in _NAMED_ARGUMENTS:
+        if not isinstance(settings.get(section, {}), dict):
+            raise SettingError(f"{section} must be a dict of that table's keys")
+        if key in settings.get(section, {}):  # or it would silently override the argument
+            raise SettingError(f"give {key} as an argument of its own, and not within {section}")
     table = {
         "task": type(task).__qualname__,
         "rounds": rounds,
@@ -124,11 +131,13 @@ def simulate(
         "patience": patience,
         "timeout": timeout,
         "attack": attack,
-        "attackers": {"sites": _names(attackers) or None},
+        "attackers": dict(attackers)
+        if isinstance(attackers, Mapping)
+        else {"sites": _names(attackers) or None},
         "privacy": {"mode": mode, "dp": dp, "bits": bits},
         "clients": {"banned": _names(banned), "declare_sizes": sizes is not None},
     }
-    if attack is not None and not _names(attackers) and "attackers" not in settings:
+    if attack is not None and not attackers:
         raise SettingError('an attack needs attackers, as in attackers=["west"]')
     table = merged(_given(table), settings) | {"sites": {name: name for name in data}}
     experiment = with_attack(validate(Experiment, table, "simulate"), "simulate").for_sites(len(data))
@@ -221,6 +230,7 @@ def _run_in(folder: Path, run: RuleRun, experiment: Experiment, on_round: OnRoun
     }
     identities = rule_identities(experiment, identity)
     place = folder / subfolder(label)
+    prepare_folder(folder, experiment)
     with occupied(folder):
         record = Record.read(place / RECORD_FILE) if (place / RECORD_FILE).exists() else Record({})
         if record.rounds and not resume:

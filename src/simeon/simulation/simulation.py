@@ -1,5 +1,6 @@
 """The host that plays every party in this process."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -30,6 +31,7 @@ _DISCLAIMER = (
 )
 _BEST_LOCAL = "best local"
 _TEST = "the test data"
+_log = logging.getLogger(__name__)
 
 
 class Simulation(Host):
@@ -72,8 +74,15 @@ class Simulation(Host):
                 "with local tensors each site has a model of its own, so there is no one model for the test "
                 "data. Leave that out, and each site's model is evaluated on its own data"
             )
-        first = self._roster.honest()[0]
-        self._client(self._roster.names[first], first, 1).check()
+        # Under DP-SGD a site may be refused for its own loader, and the others must not have spent by then.
+        each_site = self._experiment.privacy.uses_dp_sgd and self._experiment.task is not None
+        for index in self._roster.honest()[: None if each_site else 1]:
+            name = self._roster.names[index]
+            try:
+                self._client(name, index, 1).check()
+            except Exception as error:
+                error.add_note(f"That was found on the data of {name!r}.")
+                raise
 
     def _defence(self) -> Aggregator:
         return self.run.coordinator.aggregator
@@ -154,6 +163,12 @@ class Simulation(Host):
         }
         attackers = [] if self._adversary is None else self._adversary.attackers
         entry = replace(entry, attackers=attackers, rejected=entry.rejected | causes)
+        if entry.skipped and self._errors:
+            site, error = next(iter(self._errors.items()))
+            cause = (
+                f"the task failed at {len(self._errors)} of the sites, at {site!r} with {described(error)}"
+            )
+            entry = replace(entry, skipped=f"{cause}; {entry.skipped.partition(';')[0]}")
         for name in self._helpers:
             view = stored_json(self.stores.get(name, {}), "view")
             if view and view["number"] == entry.number and not entry.skipped:
@@ -194,6 +209,8 @@ class Simulation(Host):
                 errors[_TEST] = error
         failures = {site: f"its evaluation failed ({described(error)})" for site, error in errors.items()}
         measured = {site: report for site, report in reports.items() if report[1]}
+        if not (measured or test_metrics or failures) and round == self._experiment.rounds:
+            _log.warning("the task measured nothing: give it a method evaluate(model, data)")
         return Evaluation(measured, test_metrics, failures)
 
     def _is_ruined(self, data: object) -> bool:

@@ -1,9 +1,10 @@
 """Turn an experiment's `attack` into one. The experiment's own schema knows nothing of attacks."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from simeon.errors import SettingError
 from simeon.experiment.schema import Experiment, as_named_table
 from simeon.settings import Settings
 from simeon.simulation.attacks.base import Attack
@@ -17,15 +18,11 @@ class _Attacked(Settings):
     attack: AttackChoice
 
 
-def attack_of(setting: Any, source: object = "the experiment") -> Attack:
-    """Return the attack that a name, a table or an Attack gives. Raises a SettingError if there is none."""
-    if isinstance(setting, Attack):
-        return setting
-    return validate(_Attacked, {"attack": setting}, source).attack
-
-
 def with_attack(experiment: Experiment, source: object = "the experiment") -> Experiment:
-    """Return the experiment with its attack, if it has one, checked and made an Attack."""
-    if experiment.attack is None:
+    """Return the experiment with its attack made an Attack; or raise a SettingError."""
+    if experiment.attack is None or isinstance(experiment.attack, Attack):
         return experiment
-    return experiment.model_copy(update={"attack": attack_of(experiment.attack, source)})
+    attack = validate(_Attacked, {"attack": experiment.attack}, source).attack
+    if "count" not in experiment.attackers.model_fields_set and not experiment.attackers.sybils:
+        raise SettingError(f"{source}: there is an [attack], but no attackers.count says how many make it")
+    return experiment.model_copy(update={"attack": attack})

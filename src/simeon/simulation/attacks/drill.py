@@ -23,7 +23,7 @@ from simeon.privacy.settings import Noise
 from simeon.simulation.adversary import MEMORY, Adversary
 from simeon.simulation.attacks.backdoor import Scaled
 from simeon.simulation.attacks.base import Attack, View
-from simeon.simulation.attacks.choice import attack_of
+from simeon.simulation.attacks.choice import with_attack
 from simeon.simulation.attacks.poisoning import poisoned_task
 from simeon.storage import nest, unnest
 from simeon.transport.messages import Message
@@ -38,7 +38,7 @@ class Drill:
         experiment = roster.experiment
         privacy = experiment.privacy
         self._roster = roster
-        self._attack = attack_of(experiment.attack)
+        self._attack: Attack = with_attack(experiment).attack
         if self._attack.informed and not privacy.readable:
             raise SettingError(
                 f"{self._attack.name} needs the honest updates, so it can only be simulated here"
