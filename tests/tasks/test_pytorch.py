@@ -289,6 +289,8 @@ OTHER = linear()
         ({"forward": lambda module, batch: module(batch[0])}, r"\(outputs, targets\)"),
         ({"data": table().tensors}, "TensorDataset"),
         ({"data": TensorDataset(torch.zeros(4, 3))}, "give forward="),
+        ({"data": (table(), table(), table())}, "this has 3"),
+        ({"data": (list(table()),) * 3}, "this has 3"),
         ({"data": table(rows=0)}, "some records"),
         ({"data": Stream(rows=0), "steps": 2}, "some records"),
         ({"data": DataLoader(table(), batch_size=32, drop_last=True)}, "drop_last=False"),

@@ -113,6 +113,11 @@ CASES = {
     "summed loss": (lambda: perceptron(nn.Tanh()), nn.L1Loss(reduction="sum"), TABLE),
     "GroupNorm": (lambda: perceptron(nn.GroupNorm(1, 4)), mse_loss, TABLE),
     "frozen BatchNorm": (lambda: perceptron(FrozenNorm(nn.BatchNorm1d(4))), mse_loss, TABLE),
+    "BatchNorm left frozen": (
+        lambda: perceptron(nn.BatchNorm1d(4).requires_grad_(False).eval()),
+        mse_loss,
+        TABLE,
+    ),
     "LSTM": (lambda: Reader(nn.LSTM(8, 8, batch_first=True)), cross_entropy, RAGGED),
     "attention": (lambda: Reader(nn.MultiheadAttention(8, 2, batch_first=True)), cross_entropy, EVEN),
     "encoder": (lambda: Reader(encoder()), cross_entropy, EVEN),
@@ -131,7 +136,7 @@ def test_a_step_is_the_mean_of_each_records_own_clipped_gradient(kind, noiseless
     task.check(loader, NOISE)
     trained = task.train(copy.deepcopy(first), loader, private_context())
 
-    module = task.to_module(first).train()
+    module = task.to_module(first)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     expected = 0
     for batch in DataLoader(loader.dataset, collate_fn=loader.collate_fn):
@@ -188,6 +193,10 @@ class Stream(IterableDataset):
         ({"loss": cox}, "Cox or contrastive"),
         ({"loss": cox_with_epsilon}, "mixes records"),
         ({"loss": contrastive}, "Cox or contrastive"),
+        ({"loss": lambda o, y: mse_loss(o, y) + cox(o, torch.ones_like(y))}, "mixes records"),
+        ({"module": lambda: nn.Sequential(Centring(), nn.Linear(6, 1))}, "mixes records"),
+        ({"module": lambda: torch.jit.script(nn.Linear(6, 1))}, "TorchScript"),
+        ({"module": lambda: perceptron(torch.jit.trace(nn.Tanh(), torch.ones(1)))}, "TorchScript"),
         ({"module": nn.Linear(5, 1)}, "shapes cannot be multiplied"),
         ({"optimizer": torch.optim.LBFGS}, "LBFGS computes the loss again"),
         ({"optimizer": torch.optim.SparseAdam}, "dense gradients"),
@@ -238,6 +247,14 @@ def test_the_coordinators_weights_bring_about_no_refusal_and_no_error(weight):
     assert context.dp.charged
 
 
+class Slotted:
+    __slots__ = ("total",)
+
+
+class Notes(list):
+    pass
+
+
 class Hoarding(nn.Module):
     """It keeps its records in every place that it has, and lets them all into the next gradient."""
 
@@ -247,14 +264,16 @@ class Hoarding(nn.Module):
         self.frozen = nn.Parameter(torch.zeros(6), requires_grad=False)
         self.register_buffer("seen", torch.zeros(6))
         self.register_buffer("kept", torch.zeros(6))
-        self.notes = {"sums": [], "array": np.zeros(6, np.float32)}
+        self.notes = {"sums": Notes(), "array": np.zeros(6, np.float32)}
+        self.slotted = Slotted()
 
     def forward(self, inputs):
         past = (
             self.frozen + self.seen + self.kept + sum(self.notes["sums"]) + torch.tensor(self.notes["array"])
         )
-        outputs = self.linear(inputs + past)
+        outputs = self.linear(inputs + past + getattr(self.slotted, "total", 0))
         total = inputs.sum(0)
+        self.slotted.total = total
         self.frozen.data += total
         self.seen += total
         self.kept = self.kept + total
@@ -317,3 +336,62 @@ def test_augmentation_does_not_follow_the_runs_seed(noiseless):
         task.train(task.initial(0), DataLoader(table(), 12, collate_fn=augment), private_context())
         last_draws.append(draws[-1])
     assert all(first != second for first, second in zip(*last_draws, strict=True))
+
+
+WEIGHTS = torch.tensor([1.0, 9.0])
+
+
+def two_heads(outputs, targets):
+    first = cross_entropy(outputs[:, :2], targets[:, 0], WEIGHTS)
+    return first + nn.NLLLoss()(outputs[:, 2:].log_softmax(1), targets[:, 1])
+
+
+def masked_means(outputs, targets):
+    known = targets >= 0
+    errors = (outputs[:, :2] - targets).square() * known
+    return (errors.sum(0) / known.sum(0).clamp(min=1)).sum() + outputs.square().mean()
+
+
+def partly_labelled(seed, rows=12):
+    generator = torch.Generator().manual_seed(seed)
+    inputs = torch.randn(rows, 6, generator=generator)
+    missing = torch.rand(rows, 2, generator=generator) < 0.3
+    return TensorDataset(inputs, (inputs[:, :2] > 0).long().masked_fill(missing, -100))
+
+
+@pytest.mark.parametrize("loss", [two_heads, masked_means])
+def test_means_with_different_denominators_are_not_taken_for_mixing(loss):
+    task = TorchTask(lambda: nn.Sequential(nn.Linear(6, 8), nn.Dropout(), nn.Linear(8, 4)), loss)
+    task.initial(0)
+    for seed in range(8):
+        task.check(partly_labelled(seed), NOISE)
+    task.check(TensorDataset(torch.ones(4, 6), torch.full((4, 2), -100)), NOISE)
+
+
+@pytest.mark.parametrize("method", ["ghost", "vmap", "alone"])
+def test_class_weights_count_and_an_ignored_label_costs_only_its_own_head(method, noiseless):
+    data = partly_labelled(0)
+    module = nn.Sequential(nn.Linear(6, 4))
+    hook = None if method == "ghost" else lambda module, batch: two_heads(module(batch[0]), batch[1])
+    collate = (lambda rows: torch.utils.data.default_collate(rows)) if method == "alone" else None
+    task = TorchTask(module, two_heads, sgd, forward=hook)
+    noise = Noise(epsilon=50.0, clip=100.0)
+    context = Context(dp=RecordPrivacy(noise, Ledger(noise, {}), rounds=1))
+    trained = task.train(task.initial(0), DataLoader(data, 12, collate_fn=collate), context)
+
+    inputs, targets = data.tensors
+    outputs = module(inputs)
+    total = cross_entropy(outputs[:, :2], targets[:, 0], WEIGHTS, reduction="sum")
+    total += cross_entropy(outputs[:, 2:], targets[:, 1], reduction="sum")
+    (total / 12).backward()
+    torch.testing.assert_close(trained["0.weight"], module[0].weight - module[0].weight.grad)
+
+
+def test_the_trial_runs_once_for_each_sites_data(monkeypatch):
+    trials = []
+    monkeypatch.setattr("simeon.tasks.pytorch.private.check_objective", lambda *_: trials.append(1))
+    task = TorchTask(lambda: nn.Linear(6, 1), mse_loss)
+    model = task.initial(0)
+    for data in [table(), table()] * 2:
+        task.train(model, data, private_context())
+    assert len(trials) == 2

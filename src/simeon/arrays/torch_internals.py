@@ -51,6 +51,19 @@ def has_hooks(module: Any) -> bool:
     )
 
 
+def script_attributes(module: Any) -> dict[str, Any]:
+    """Return a TorchScript module's own parameters, buffers and other attributes, which `vars` misses."""
+    import torch
+
+    attributes = vars(torch._C)["_jit_debug_module_iterators"](module._c)["named_attributes"]
+    return {name: value for name, value in attributes if not isinstance(value, torch.ScriptModule)}
+
+
+def set_script_attribute(module: Any, name: str, value: object) -> None:
+    """Set one of a module's `script_attributes`."""
+    module._c.setattr(name, value)
+
+
 def copy_on_write(tensor: Any) -> Any:
     """Return a detached copy that shares the tensor's memory until either is written to, in any way.
 

@@ -25,9 +25,11 @@ class RecordGradients:
     """
 
     def __init__(self, objective: Objective, records: Records) -> None:
+        """Raises a SettingError if the objective could keep a record in a way that cannot be undone."""
         self._objective = objective
         self._records = records
         self._snapshot = Snapshot(objective)
+        self._snapshot.check_complete()
         self._named: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in objective.named_parameters() if parameter.requires_grad
         }

@@ -5,23 +5,28 @@ site from spending its budget on something other than what its user meant to tra
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from simeon.arrays.torch_internals import is_batch_norm
 from simeon.errors import SettingError
-from simeon.privacy.dp.batches import shapes_of
+from simeon.privacy.dp.batches import leaves, shapes_of
 from simeon.privacy.dp.datasets import Records
 from simeon.privacy.dp.gradients import RecordGradients
 from simeon.privacy.dp.objective import Objective
+from simeon.privacy.dp.snapshot import seed_generators, seeded_generators
 
 _MOST_TRIED = 64  # records, from the first on, in search of some that have a gradient
-_MOST_KEPT = 8  # gradients in memory
-_BATCH = 3  # records whose gradients are compared, alone and together
-_TOLERANCE = 0.02  # of a batch's gradient, relative to the records' own
-_HALF_PRECISION_TOLERANCE = 0.2
-_REPEAT_TOLERANCE = 1e-3  # between two computations of one gradient, which a GPU rounds differently
+_COMPARED = 3  # records: two make a batch, and the third takes the place of each in turn
+_LARGEST_BATCH = 8  # of records that have no gradient alone
+_WATCHED_LAYERS = 8  # the last ones to run, which any earlier mixing reaches
+_ROUNDING = 1e-4  # a change that counts as none, relative to the size of the values
+_CLEAR_CHANGE = 0.05  # a change that counts as evidence, likewise
 
 
 def check_layers(network: nn.Module, remedy: str) -> None:
@@ -41,93 +46,190 @@ def _uses_batch_statistics(layer: nn.Module) -> bool:
 
 
 def check_objective(objective: Objective, records: Records) -> None:
-    """Raise a SettingError unless a batch's gradient is the sum or a mean of its records' own gradients.
+    """Raise a SettingError on clear evidence that one record's part in the loss depends on other records.
 
     It runs real records, so the weights must be the site's own first ones and never the coordinator's,
-    which could turn a refusal into the answer to a question. It may leave the objective in either mode.
+    which could turn a refusal into the answer to a question.
     """
-    gradients = RecordGradients(objective, records)
-    alone = _sample_gradients(gradients, records)
-    rows = list(alone)
-    if len(rows) == 1:
-        return
-    try:
-        if not _is_repeatable(gradients, alone):
-            gradients = RecordGradients(objective.eval(), records)  # to be rid of dropout
-            alone = {row: _flattened(gradients.of_record(row)) for row in rows}
-            if not _is_repeatable(gradients, alone):
-                return  # it is random in either mode, so nothing can be compared
-        together = _flattened(gradients.of_batch(rows))
-    except Exception:  # as of records that the collate function cannot join, and DP-SGD never has to
-        return
-    in_half_precision = any(parameter.element_size() <= 2 for parameter in objective.parameters())
-    tolerance = _HALF_PRECISION_TOLERANCE if in_half_precision else _TOLERANCE
-    if not _is_sum_or_mean(together, torch.stack(list(alone.values())), tolerance):
+    with ExitStack() as cleanup:
+        cleanup.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code would keep the hooks
+        rows = _rows_with_gradients(RecordGradients(objective, records), records)
+        if len(rows) < _COMPARED:
+            return
+        try:
+            is_mixing = _mixes(_Probe(objective, records, cleanup), rows)
+        except Exception:  # as of records that the collate function cannot join, and DP-SGD never has to
+            return
+    if is_mixing:
         raise SettingError(
-            "a layer or the loss mixes records: the gradient of a batch is not a mean of its records' own, "
+            "a layer or the loss mixes records: one record's gradient depends on the others in its batch, "
             "so DP-SGD cannot bound one record's effect. Compute the loss for each record and then average, "
             'or choose a level that protects whole sites, such as "local"'
         )
 
 
-def _sample_gradients(gradients: RecordGradients, records: Records) -> dict[int, Tensor]:
-    """Return by row the gradients of a few records of the same shapes, between which no padding comes."""
-    by_shapes: dict[str, dict[int, Tensor]] = defaultdict(dict)
+def _rows_with_gradients(gradients: RecordGradients, records: Records) -> list[int]:
+    """Return a few records of the same shapes, between which no padding comes, that have a gradient alone.
+
+    Raises a SettingError if no record can be run alone, or if records have a gradient only together.
+    """
+    by_shapes: dict[str, list[int]] = defaultdict(list)
     errors: list[Exception] = []
-    tried = min(len(records), _MOST_TRIED)
-    for row in range(tried):
+    tried = range(min(len(records), _MOST_TRIED))
+    for row in tried:
         try:
-            gradient = _flattened(gradients.of_record(row))
+            has_gradient = _is_usable(gradients.of_record(row))
             shapes = shapes_of(records.batch([row]))
         except Exception as error:
             errors.append(error.with_traceback(None) if errors else error)
             continue
-        if gradient.any() and gradient.isfinite().all():
-            by_shapes[shapes][row] = gradient
-            if len(by_shapes[shapes]) == _BATCH or sum(map(len, by_shapes.values())) == _MOST_KEPT:
+        if has_gradient:
+            by_shapes[shapes].append(row)
+            if len(by_shapes[shapes]) == _COMPARED:
                 break
     if by_shapes:
         return max(by_shapes.values(), key=len)
-    if errors:
+    if len(errors) == len(tried):
         raise SettingError(
             f"DP-SGD takes each record as a batch of its own, and on one that raised {errors[0]!r}"
         ) from errors[0]
-    raise SettingError(
-        f"the loss has no gradient on any of the first {tried} records alone. If it compares records, as a "
-        "Cox or contrastive loss does, DP-SGD cannot bound one record's effect. Choose a loss for each "
-        'record, such as a discrete-time hazard, or a level that protects whole sites, such as "local"'
-    )
+    if _have_gradient_together(gradients, tried):
+        raise SettingError(
+            f"the loss has a gradient on a batch, but on none of the first {len(tried)} records alone. If it "
+            "compares records, as a Cox or contrastive loss does, DP-SGD cannot bound one record's effect. "
+            "Choose a loss for each record, such as a discrete-time hazard, or a level that protects whole "
+            'sites, such as "local"'
+        )
+    return []
 
 
-def _flattened(gradient: list[Tensor]) -> Tensor:
-    return torch.cat([part.ravel().float().cpu() for part in gradient])
+def _have_gradient_together(gradients: RecordGradients, rows: Sequence[int]) -> bool:
+    for start in range(0, len(rows), _LARGEST_BATCH):
+        with suppress(Exception):
+            if _is_usable(gradients.of_batch(rows[start : start + _LARGEST_BATCH])):
+                return True
+    return False
 
 
-def _is_repeatable(gradients: RecordGradients, alone: dict[int, Tensor]) -> bool:
-    """Return whether the records give the same gradients again, and the network drew nothing at random."""
-    generator_state = torch.get_rng_state()
-    for row, first in alone.items():
-        second = _flattened(gradients.of_record(row))
-        if (first - second).norm() > _REPEAT_TOLERANCE * first.norm():
-            return False
-    # A layer that is dropped only now and then may have been kept each time.
-    return torch.equal(generator_state, torch.get_rng_state())
+def _is_usable(gradient: list[Tensor]) -> bool:
+    return any(part.any() for part in gradient) and all(part.isfinite().all() for part in gradient)
 
 
-def _is_sum_or_mean(together: Tensor, alone: Tensor, tolerance: float) -> bool:
-    """Return whether a batch's gradient is the sum, or a weighted mean, of the rows of `alone`.
+class _Probe:
+    """Runs batches with the same random draws, and reads or shifts the outputs of the last layers."""
 
-    The weights are free, since a mean over tokens weighs each record by its length.
+    def __init__(self, objective: Objective, records: Records, cleanup: ExitStack) -> None:
+        self._device = next(objective.parameters()).device
+        self._inputs: dict[int, Tensor] = {}
+        self._outputs: dict[int, Tensor] = {}  # by the number of the layer's call
+        self._shifts: dict[int, Tensor] = {}
+        self._calls = 0
+        cleanup.enter_context(objective.register_forward_pre_hook(self._on_batch))
+        for layer in objective.modules():
+            if list(layer.parameters(recurse=False)):
+                cleanup.enter_context(layer.register_forward_hook(self._on_output))
+        self._gradients = RecordGradients(objective, records)
+
+    def run(
+        self, rows: list[int], shifts: dict[int, Tensor] | None = None
+    ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+        """Return the batch's tensors and the layers' outputs, to which any shifts are added."""
+        self._outputs = {}
+        self._shifts = shifts or {}
+        self._calls = 0
+        with seeded_generators(0, self._device):
+            self._gradients.of_batch(rows)
+        return self._inputs, self._outputs
+
+    def output_gradients(self, rows: list[int], shifts: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Return the loss's gradient at each of the outputs, once they are shifted."""
+        shifts = {call: shift.clone().requires_grad_() for call, shift in shifts.items()}
+        self.run(rows, shifts)
+        return {call: shift.grad for call, shift in shifts.items() if shift.grad is not None}
+
+    def _on_batch(self, objective: nn.Module, arguments: tuple[Any, ...]) -> None:
+        seed_generators(1, self._device)  # augmentation may have drawn more for one record than for another
+        tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)]
+        self._inputs = {index: tensor.detach().float().clone() for index, tensor in enumerate(tensors)}
+
+    def _on_output(self, layer: nn.Module, arguments: object, output: Any) -> Any:
+        if not isinstance(output, Tensor) or not output.requires_grad or output.numel() == 1:
+            return output
+        self._calls += 1
+        self._outputs[self._calls] = output.detach().float().clone()
+        self._outputs.pop(self._calls - _WATCHED_LAYERS, None)
+        shift = self._shifts.get(self._calls)
+        return output if shift is None else output + shift.to(output.dtype)
+
+
+@dataclass(frozen=True)
+class _Dependence:
+    """Masks of a tensor's values, by the records that they depend on in a batch of two."""
+
+    first: Tensor
+    second: Tensor
+    both: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor, without_first: Tensor, without_second: Tensor) -> "_Dependence":
+        """Compare values with those after each record was replaced. Raises a ValueError for other shapes."""
+        if not values.shape == without_first.shape == without_second.shape:
+            raise ValueError("the shapes depend on the records")
+        on_first = (values - without_first).abs() / _size(values)
+        on_second = (values - without_second).abs() / _size(values)
+        return cls(
+            first=(on_first > _ROUNDING) & (on_second <= _ROUNDING),
+            second=(on_second > _ROUNDING) & (on_first <= _ROUNDING),
+            both=(on_first > _CLEAR_CHANGE) & (on_second > _CLEAR_CHANGE),
+        )
+
+
+def _dependences(*runs: dict[int, Tensor]) -> dict[int, _Dependence]:
+    return {key: _Dependence.of(*(run[key] for run in runs)) for key in runs[0]}
+
+
+def _are_close(run: dict[int, Tensor], repeat: dict[int, Tensor]) -> bool:
+    return all((repeat[key] - values).norm() <= _ROUNDING * values.norm() for key, values in run.items())
+
+
+def _size(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt()
+
+
+def _mixes(probe: _Probe, rows: list[int]) -> bool:
+    """Return whether the layers' outputs for a record, or the gradient at them, depend on another record."""
+    mixed_batches = 0
+    for turn in range(_COMPARED):
+        first, second, spare = rows[turn:] + rows[:turn]
+        batches = [first, second], [spare, second], [first, spare], [first, second]
+        inputs, outputs = zip(*map(probe.run, batches), strict=True)
+        if not _are_close(outputs[0], outputs[-1]):
+            return False  # it draws from a generator of its own, so nothing can be compared
+        if any(tensor.both.any() for tensor in _dependences(*inputs[:-1]).values()):
+            continue  # the batch was sorted or augmented differently
+        layers = _dependences(*outputs[:-1])
+        if any(layer.both.any() for layer in layers.values()):
+            mixed_batches += 1
+        elif _gradient_follows_other_record(probe, [first, second], outputs[0], layers):
+            return True
+    # A network that sorts its batch only seems to mix, and not when the spare record is the middle one.
+    return mixed_batches == _COMPARED
+
+
+def _gradient_follows_other_record(
+    probe: _Probe, rows: list[int], outputs: dict[int, Tensor], layers: dict[int, _Dependence]
+) -> bool:
+    """Return whether shifting the second record's outputs changes the gradient at the first one's.
+
+    The batch itself stays the same, and so does any denominator that counts its labels or their weights.
     """
-    rows = alone.double()
-    target = together.double()
-    lengths = rows.norm(dim=1)
-    allowed = tolerance * lengths.mean()
-    if (target - rows.sum(0)).norm() <= allowed * len(rows):
-        return True
-    if target.norm() > lengths.max() + allowed:
-        return False
-    offset = target - rows[0]
-    directions = rows[1:] - rows[0]
-    weights = torch.linalg.pinv(directions @ directions.T, hermitian=True) @ (directions @ offset)
-    return bool((offset - weights @ directions).norm() <= allowed)
+    shifts = {}
+    for call, values in outputs.items():
+        shifts[call] = torch.randn_like(values) * _size(values).clamp(min=1) * layers[call].second
+    before = probe.output_gradients(rows, {call: torch.zeros_like(shift) for call, shift in shifts.items()})
+    after = probe.output_gradients(rows, shifts)
+    for call, gradient in before.items():
+        first = layers[call].first
+        if (after[call] - gradient)[first].norm() > _CLEAR_CHANGE * gradient[first].norm():
+            return True
+    return False

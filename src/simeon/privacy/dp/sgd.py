@@ -136,12 +136,13 @@ def check_network(network: nn.Module, shape: tuple[int, ...], dtype: torch.dtype
 
 
 def _check_in_place(network: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None) -> torch.Size:
+    snapshot = Snapshot(network)
+    snapshot.check_complete()
     check_layers(network, remedy='set model.norm = "group"')
     first = next((parameter for parameter in network.parameters() if parameter.requires_grad), None)
     if first is None:
         raise SettingError("this network has no parameter to train")
     dtype = dtype or first.dtype
-    snapshot = Snapshot(network)
     outputs = []
     for scale in _FLOAT_SCALES if dtype.is_floating_point else _INTEGER_SCALES:
         with seeded_generators(0, first.device), torch.no_grad(), _refusing_errors():

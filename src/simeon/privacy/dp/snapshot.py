@@ -3,21 +3,25 @@
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from functools import partial
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simeon.arrays.torch_internals import copy_on_write, share_memory
+from simeon.arrays.torch_internals import copy_on_write, script_attributes, set_script_attribute, share_memory
+from simeon.errors import SettingError
 from simeon.types import Array
 
 # Exact types, since a subclass may refuse to be refilled.
 _UPDATED = frozenset((dict, OrderedDict, defaultdict, Counter, set))
 _EXTENDED = frozenset((list, deque))
+_CONTAINERS = OrderedDict, dict, set, list, deque
+_UNSET = object()
 _NUMPY_SEEDS = 1 << 32
 
 
@@ -34,13 +38,23 @@ class Snapshot:
         self._arrays: list[tuple[Array, Array]] = []
         self._tensors: dict[Tensor, Tensor] = {}
         self._trainable: list[Tensor] = []
-        visited = set()
+        self._setters: list[Callable[[], object]] = []
+        self._has_torchscript = False
+        visited = {}  # it holds the objects, since a freed one's id may be used again
         waiting: list[Any] = [module]
         while waiting:
             item = waiting.pop()
             if id(item) not in visited:
-                visited.add(id(item))
+                visited[id(item)] = item
                 waiting.extend(self._save(item))
+
+    def check_complete(self) -> None:
+        """Raise a SettingError if something could keep a record where `restore` does not reach."""
+        if self._has_torchscript:  # as in the constants of its graph, or in an object of C++
+            raise SettingError(
+                "DP-SGD cannot train with a TorchScript module, which may keep one record for the next out "
+                "of Python's reach. Give the module as it was before torch.jit.script or torch.jit.trace"
+            )
 
     def restore(self) -> None:
         """Put everything back as it was, in place."""
@@ -49,6 +63,8 @@ class Snapshot:
                 container.clear()
                 refill = container.update if type(container) in _UPDATED else container.extend
                 refill(content)
+        for setter in self._setters:
+            setter()
         for array, values in self._arrays:
             array[...] = values
         for tensor, original in self._tensors.items():
@@ -80,13 +96,61 @@ class Snapshot:
             if item.flags.writeable:
                 self._arrays.append((item, item.copy()))
             return []
-        if type(item) in _UPDATED or type(item) in _EXTENDED:
-            self._containers.append((item, item.copy()))
-        if isinstance(item, dict):
-            return list(item.values())
-        if isinstance(item, list | tuple | deque):
-            return list(item)
-        return [vars(item)] if _is_plain_object(item) else []
+        if isinstance(item, torch.ScriptMethod):
+            self._has_torchscript = True
+        held = self._save_items(item) if isinstance(item, (*_CONTAINERS, tuple)) else []
+        if isinstance(item, torch.jit.ScriptModule):
+            held += self._save_script_attributes(item)
+        if _is_plain_object(item):
+            held += self._save_slots(item)
+            if type(getattr(item, "__dict__", None)) is dict:
+                held.append(vars(item))
+        return held
+
+    def _save_items(self, container: Any) -> list[Any]:
+        if type(container) in _UPDATED or type(container) in _EXTENDED:
+            self._containers.append((container, container.copy()))
+        elif not isinstance(container, tuple):
+            base: Any = next(kind for kind in _CONTAINERS if isinstance(container, kind))
+            content = base.items(container) if isinstance(container, dict) else base.__iter__(container)
+            self._setters.append(partial(_refill, base, container, list(content)))
+        return list(container.values() if isinstance(container, dict) else container)
+
+    def _save_script_attributes(self, module: torch.jit.ScriptModule) -> list[Any]:
+        self._has_torchscript = True
+        attributes = script_attributes(module)
+        for name, value in attributes.items():
+            self._setters.append(partial(set_script_attribute, module, name, value))
+        return [*attributes.values(), *module.children()]
+
+    def _save_slots(self, item: object) -> list[Any]:
+        values = []
+        for kind in type(item).__mro__:
+            if "__slots__" not in vars(kind):
+                continue
+            for name, slot in vars(kind).items():
+                if isinstance(slot, MemberDescriptorType):
+                    values.append(getattr(item, name, _UNSET))
+                    self._setters.append(partial(_set_slot, slot, item, values[-1]))
+        return values
+
+
+def _refill(base: Any, container: Any, content: list[Any]) -> None:
+    """Refill a subclass of a container by the methods of its base, since its own may refuse."""
+    base.clear(container)
+    if isinstance(container, dict):
+        for key, value in content:
+            base.__setitem__(container, key, value)
+    elif base is set:
+        base.update(container, content)
+    else:
+        base.extend(container, content)
+
+
+def _set_slot(slot: MemberDescriptorType, item: object, value: object) -> None:
+    slot.__set__(item, value)
+    if value is _UNSET:
+        slot.__delete__(item)
 
 
 def _is_plain_object(item: object) -> bool:
@@ -94,7 +158,7 @@ def _is_plain_object(item: object) -> bool:
     package = type(item).__module__.partition(".")[0]
     if package in sys.stdlib_module_names and package != "__main__":
         return isinstance(item, SimpleNamespace)
-    return type(getattr(item, "__dict__", None)) is dict
+    return not isinstance(item, type)
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

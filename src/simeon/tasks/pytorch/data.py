@@ -32,10 +32,24 @@ class SiteData:
     @classmethod
     def of(cls, data: Any, batch_size: int) -> "SiteData":
         """Return the loaders of a DataLoader, a data set or a pair of them, or raise a SettingError."""
+        if _is_several(data) and not _is_pair(data):
+            raise SettingError(
+                f"a site's data is one data set or a pair, (training, evaluation), and this has {len(data)}. "
+                "Give a test set to the run, as test="
+            )
         training, evaluation = data if _is_pair(data) else [data, data]
         return cls(
             _loader(training, batch_size, shuffle=True), _loader(evaluation, batch_size, shuffle=False)
         )
+
+
+def _is_several(data: Any) -> bool:
+    """Return whether this is a tuple or a list of data sets, and not of records."""
+    if not isinstance(data, tuple | list) or not data:
+        return False
+    if isinstance(data[0], list):  # a record may be a list as well, but not of whole records
+        return isinstance(data, tuple) and all(isinstance(item, tuple | Mapping) for item in data[0])
+    return isinstance(data[0], DataLoader | Dataset)
 
 
 def _is_pair(data: Any) -> bool:

@@ -2,10 +2,13 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, nll_loss
+from torch.overrides import TorchFunctionMode
 
 from simeon.errors import SettingError, TaskError
 from simeon.privacy.dp.objective import Objective
@@ -17,19 +20,53 @@ _LABELS = "labels"  # the key of the targets in a dict, as Hugging Face names it
 _HOOK = "give forward=lambda module, batch: (outputs, targets)"
 
 
+class _MeanOverTargets(TorchFunctionMode):
+    """Makes the mean of `cross_entropy` and `nll_loss` divide by the number of targets that are not ignored.
+
+    torch divides by their total class weight. For a single record that cancels its weight, and it gives
+    NaN if all its targets are ignored, which under vmap would spoil the gradient of the loss's other terms.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options = kwargs or {}
+        if func is not cross_entropy and func is not nll_loss:
+            return func(*args, **options)
+        scores, targets = args  # torch hands on all other arguments by name
+        is_mean = options["reduction"] == "mean"
+        uses_old_options = options["size_average"] is not None or options["reduce"] is not None
+        if not is_mean or uses_old_options or targets.is_floating_point():  # probabilities keep their weights
+            return func(*args, **options)
+        unreduced: dict[str, Any] = options | {"reduction": "none"}
+        losses = func(scores, targets, **unreduced)
+        total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+        return total / (targets != options["ignore_index"]).sum().clamp(min=1)
+
+
 class UserObjective(Objective):
-    """The user's module, with their loss and their hook, if they gave any."""
+    """The user's module, with their loss and their hook, if they gave any.
+
+    `by_record` is whether each batch will be one record, as under DP-SGD.
+    """
 
     def __init__(
-        self, network: nn.Module, loss: Loss | None, hook: Forward | None, device: torch.device
+        self,
+        network: nn.Module,
+        loss: Loss | None,
+        hook: Forward | None,
+        device: torch.device,
+        by_record: bool = False,
     ) -> None:
         super().__init__(network)
         self.loss: Loss | None = copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
         self.hook = hook
+        self._loss_mode: Callable[[], Any] = _MeanOverTargets if by_record else nullcontext
 
     def forward(self, batch: Any) -> Tensor:
         """Return the loss on a batch."""
-        return self.run(batch)[0]
+        with self._loss_mode():
+            return self.run(batch)[0]
 
     def run(self, batch: Any) -> tuple[Tensor, Any, Any]:
         """Return the loss, the outputs and the targets. Raises a TaskError if there is no loss to be had."""
@@ -49,7 +86,8 @@ class UserObjective(Objective):
         """Return the sum of the losses that the rows have as batches of one, so that none can mix."""
         if self.loss is None or self.hook is not None:
             raise NotImplementedError
-        losses: Tensor = torch.vmap(self.loss, randomness="different")(outputs[:, None], targets[:, None])
+        with self._loss_mode():
+            losses: Tensor = torch.vmap(self.loss, randomness="different")(outputs[:, None], targets[:, None])
         return losses.reshape(len(outputs), -1).mean(1).sum()
 
     def _apply_network(self, batch: Any) -> tuple[Any, Any]:
@@ -76,16 +114,6 @@ def _loss_within(outputs: Any) -> Any:
             f"model's targets in the batch under {_LABELS!r}"
         )
     return loss
-
-
-def with_class_weights_kept(loss: Loss | None) -> Loss | None:
-    """Return the loss for batches of one record. torch's weighted mean of one would cancel its weight."""
-    weighs_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
-    if not weighs_classes or getattr(loss, "reduction", None) != "mean":
-        return loss
-    unreduced: Any = copy.deepcopy(loss)
-    unreduced.reduction = "none"  # the objective then takes the plain mean
-    return cast(Loss, unreduced)
 
 
 def check_loss(loss: object) -> None:

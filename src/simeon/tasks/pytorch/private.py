@@ -29,10 +29,10 @@ class PrivateTraining:
         """How many steps take each record once on average."""
         return steps_per_epoch(len(self._records), self._batch_size)
 
-    def check(self, objective: Objective, optimizer: Optimizer) -> None:
+    def check(self, objective: Objective, optimizer: Optimizer, try_records: bool) -> None:
         """Raise a SettingError if DP-SGD cannot train this. It may change the objective and the optimiser.
 
-        It runs real records, so the objective must hold the site's own first weights.
+        With `try_records` it runs real records, so the objective must hold the site's own first weights.
         """
         name = type(optimizer).__name__
         if needs_closure(optimizer):
@@ -42,9 +42,10 @@ class PrivateTraining:
             )
         check_layers(
             objective.network,
-            remedy="use nn.GroupNorm, or have the module's train() keep those layers in evaluation mode",
+            remedy="use nn.GroupNorm, or freeze those layers with .requires_grad_(False).eval()",
         )
-        check_objective(objective, self._records)
+        if try_records:
+            check_objective(objective, self._records)
         for parameter in objective.parameters():
             if parameter.requires_grad:
                 parameter.grad = torch.ones_like(parameter)

@@ -1,5 +1,6 @@
 """`simeon.TorchTask`: a task made of a PyTorch module, its loss and its optimiser."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -25,12 +26,14 @@ from simeon.tasks.pytorch.data import (
     record_hashes,
     round_batches,
 )
-from simeon.tasks.pytorch.objective import Forward, Loss, UserObjective, check_loss, with_class_weights_kept
+from simeon.tasks.pytorch.objective import Forward, Loss, UserObjective, check_loss
 from simeon.tasks.pytorch.tensors import ModelTensors, Selectors, copy_module, make_module, named_tensors
 from simeon.types import Array, Model
 
 if TYPE_CHECKING:
     from simeon.tasks.pytorch.private import PrivateTraining
+
+_log = logging.getLogger(__name__)
 
 
 class TorchTask(Task):
@@ -125,6 +128,9 @@ class TorchTask(Task):
         self.maximize = maximize or self.maximize
         self.minimize = minimize or self.minimize
         self._seed = 0
+        self._seeds: set[int] = set()  # of all the runs so far
+        self._random_paths: list[str] | None = None
+        self._tried: dict[tuple[int, int], object] = {}
         self._tensors: ModelTensors | None = None
         self._schedule: optimization.Schedule | None = None
 
@@ -133,6 +139,8 @@ class TorchTask(Task):
         self._tensors = None  # so that a large module is not held twice
         self._tensors = ModelTensors(self._new_module(seed), self.local, self._shared)
         self._seed = seed
+        self._seeds.add(seed)
+        self._tried = {}
         if self._make_scheduler is not None:
             self._schedule = optimization.Schedule(self._make_scheduler)
         self.local = self._tensors.local
@@ -157,7 +165,10 @@ class TorchTask(Task):
                 )
             if self._keep_optimizer:
                 optimization.save_state(optimizer, context.state)
-            return self._model_tensors.read()
+            trained = self._model_tensors.read()
+        if private is not None:  # whatever the module did to these, they have had no noise
+            trained |= {name: torch.as_tensor(model[name]) for name in self._model_tensors.untrained}
+        return trained
 
     def evaluate(self, model: Any, data: Any) -> dict[str, Any]:
         """Return the metrics, "loss" and "examples", on the held-out data if there is any."""
@@ -190,10 +201,13 @@ class TorchTask(Task):
                 optimization.save_state(optimizer, {})
 
     def export(self, model: Any) -> dict[str, Tensor]:
-        """Return the module's whole state dict or, for a peft model, what its adapter's file holds."""
+        """Return the module's whole state dict or, for a peft model, what its adapter's file holds.
+
+        An adapter comes with any frozen weights that were drawn at random, since it fits no others.
+        """
         tensors = self._model_tensors
         if tensors.is_adapter:
-            return dict(model)
+            return dict(model) | self._random_base_weights()
         with tensors.loaded(model):
             state = tensors.module.state_dict()
             return {name: value for name, value in state.items() if isinstance(value, Tensor)}
@@ -213,11 +227,12 @@ class TorchTask(Task):
 
         Args:
             model: A run's `model` or `best_model`, one of its `site_models`, or what its file holds.
-            seed: The run's seed, which matters if the module has random frozen weights. It defaults to
-                that of this task's last run, or else to 0.
+            seed: The run's seed, which matters if the module has random frozen weights that the model
+                lacks. It can be left out if all of this task's runs had that seed.
 
         Raises:
-            SettingError: If the model lacks a tensor, as the global model lacks the local ones.
+            SettingError: If the model lacks a tensor, as the global model lacks the local ones, or if the
+                seed matters and is not known.
         """
         if not isinstance(model, Mapping):
             raise SettingError(f"to_module takes a dict of tensors, such as run.model, not {model!r:.80}")
@@ -225,11 +240,19 @@ class TorchTask(Task):
         if self._tensors is not None and set(module.parameters()) & set(self._tensors.module.parameters()):
             module = copy_module(module)  # the user's function hands out the same layers each time
         targets = named_tensors(module)
-        required = ModelTensors(module, self.local, self._shared).read()
+        tensors = ModelTensors(module, self.local, self._shared)
+        required = tensors.read()
         for name in sorted(required.keys() - model.keys()):
             raise SettingError(
                 f"the model lacks {name!r}. If that is local, use one of the run's site_models"
             )
+        if seed is None and len(self._seeds) != 1:
+            missing = {path: tensor for path, tensor in tensors.fixed().items() if path not in model}
+            for path in self._seed_dependent(missing):
+                raise SettingError(
+                    f"the frozen {path!r} is drawn at random, and the model fits only the run's own: "
+                    "give the run's seed, as in to_module(model, seed=0)"
+                )
         with torch.no_grad():
             for name, tensor in (targets | required).items():
                 if name in model:
@@ -250,6 +273,26 @@ class TorchTask(Task):
         with seeded_generators(seed, self._device):
             return make_module(self._module).to(self._device)
 
+    def _seed_dependent(self, fixed: Mapping[str, Tensor]) -> list[str]:
+        """Return the paths of those tensors, made under the last seed, that another seed makes otherwise."""
+        if not fixed or isinstance(self._module, nn.Module):
+            return []
+        other = named_tensors(self._new_module(self._seed ^ 1))
+        return [path for path in fixed if path in other and not torch.equal(fixed[path], other[path])]
+
+    def _random_base_weights(self) -> dict[str, Tensor]:
+        """Return the frozen weights that depend on the seed, such as a pooler that a checkpoint lacks."""
+        fixed = self._model_tensors.fixed()
+        if self._random_paths is None:
+            self._random_paths = self._seed_dependent(fixed)
+            if self._random_paths:
+                _log.warning(
+                    "the frozen %r is drawn at random, so the model's file holds it beside the adapter. "
+                    "peft's save_pretrained would lose it: call merge_and_unload() first",
+                    self._random_paths[0],
+                )
+        return {path: fixed[path] for path in self._random_paths}
+
     def _new_optimizer(self) -> Optimizer:
         module = self._model_tensors.module
         optimizer = self.make_optimizer(module)
@@ -262,23 +305,28 @@ class TorchTask(Task):
 
         `by_record` is whether each batch will be one record, as under DP-SGD.
         """
-        loss = with_class_weights_kept(self._loss) if by_record else self._loss
         tensors = self._model_tensors
         callables = Snapshot([self._loss, self._forward])  # as objects, they could keep records too
         try:
             with tensors.loaded(model), seeded_generators(seed, self._device), torch.enable_grad():
-                yield UserObjective(tensors.module, loss, self._forward, self._device).train()
+                objective = UserObjective(tensors.module, self._loss, self._forward, self._device, by_record)
+                if isinstance(objective.loss, nn.Module):
+                    objective.loss.train()
+                tensors.set_training_mode()
+                yield objective
         finally:
             callables.restore()
 
     def _checked_private_training(self, loader: Loader) -> "PrivateTraining":
         """The check uses the first weights, so that the coordinator's cannot steer a refusal."""
+        source = id(loader.dataset), id(loader.collate_fn)
         with self._running(None, by_record=True) as objective:
             module = require("simeon.tasks.pytorch.private", "privacy")
             private: PrivateTraining = module.PrivateTraining(loader, self._device)
             optimizer = self._new_optimizer()
             self._stepper(optimizer, self._round_steps(private.steps_per_epoch), Context())
-            private.check(objective, optimizer)
+            private.check(objective, optimizer, try_records=source not in self._tried)
+        self._tried[source] = loader  # held, so that no other data takes those ids
         return private
 
     def _round_steps(self, epoch_steps: int | None) -> int | None:

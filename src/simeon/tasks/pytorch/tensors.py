@@ -19,6 +19,7 @@ Selector = str | type[nn.Module]
 """A pattern for the names of tensors, or a kind of layer."""
 Selectors = Selector | Sequence[Selector]
 
+_MOST_LISTED = 50  # names in a message
 _log = logging.getLogger(__name__)
 
 
@@ -63,6 +64,7 @@ class ModelTensors:
 
     Attributes:
         local: Patterns that match exactly the local ones.
+        untrained: The names of those that are no trainable parameters.
         is_adapter: Whether the module is peft's, and the names are those of an adapter's file.
     """
 
@@ -80,11 +82,14 @@ class ModelTensors:
             self._paths.setdefault(tensor, path)
             self._names.setdefault(tensor, path)
         self._local = self._select("local", local)
-        chosen = self._local | self._select("shared", shared) | _running_statistics(module)
+        self._kept_in_evaluation = _frozen_in_evaluation(module, self.is_adapter)
+        chosen = self._local | self._select("shared", shared) | self._running_statistics()
         self._tensors = {
             self._names[tensor]: tensor for tensor in self._paths if tensor.requires_grad or tensor in chosen
         }
         self.local = [glob.escape(name) for name, tensor in self._tensors.items() if tensor in self._local]
+        self.untrained = [name for name, tensor in self._tensors.items() if not tensor.requires_grad]
+        self._first = {name: tensor.data for name, tensor in self._tensors.items()}
         self._snapshot = Snapshot(module)
         self._warned = False
 
@@ -97,21 +102,32 @@ class ModelTensors:
         """Return the trainable parameters that are not local."""
         return [t for t in self._tensors.values() if t.requires_grad and t not in self._local]
 
+    def fixed(self) -> dict[str, Tensor]:
+        """Return by path the parameters and buffers that are no part of the model."""
+        in_model = set(self._tensors.values())
+        return {path: tensor.detach() for path, tensor in self._originals.items() if tensor not in in_model}
+
+    def set_training_mode(self) -> None:
+        """Put the module in training mode, but for the layers that the user froze in evaluation mode."""
+        self.module.train()
+        for layer in self._kept_in_evaluation:
+            layer.training = False
+
     @contextmanager
     def loaded(self, model: Mapping[str, Any] | None) -> Iterator[None]:
         """Load a model, or else the first one, for a block. Afterwards the module is just as it was made."""
-        first = {name: tensor.data for name, tensor in self._tensors.items()}
         try:
+            self._snapshot.restore()  # the last block's clean-up may have been interrupted
             for name, tensor in self._tensors.items():
-                values = first[name] if model is None else torch.as_tensor(model[name])
-                tensor.data = torch.empty_like(first[name]).copy_(values.detach())
+                values = self._first[name] if model is None else torch.as_tensor(model[name])
+                tensor.data = torch.empty_like(self._first[name]).copy_(values.detach())
             for layer in self.module.modules():
                 if isinstance(layer, nn.RNNBase):  # cuDNN needs its weights side by side
                     layer.flatten_parameters()
             yield
         finally:
             for name, tensor in self._tensors.items():
-                tensor.data = first[name]
+                tensor.data = self._first[name]
             self._snapshot.restore()
 
     def check_writes(self) -> None:
@@ -144,7 +160,7 @@ class ModelTensors:
             if isinstance(selector, str):
                 names = [*self._originals.items(), *((name, tensor) for tensor, name in self._names.items())]
                 matches = {tensor for name, tensor in names if fnmatchcase(name, selector)}
-                problem = unknown("tensor", selector, list(self._originals)[:50]) if not matches else ""
+                problem = self._unknown_pattern(selector) if not matches else ""
             elif isinstance(selector, type):
                 layers = [layer for layer in self.module.modules() if isinstance(layer, selector)]
                 matches = {tensor for layer in layers for tensor in named_tensors(layer).values()}
@@ -159,14 +175,45 @@ class ModelTensors:
             selected |= matches
         return selected
 
+    def _unknown_pattern(self, pattern: str) -> str:
+        """Return the message for a pattern that matches nothing, with the likeliest correction."""
+        trainable = [self._names[tensor] for tensor in self._paths if tensor.requires_grad]
+        wider = f"*{pattern.strip('*.')}*"
+        for name in trainable:
+            if fnmatchcase(name, wider):
+                return f"unknown tensor {pattern!r:.80}; did you mean {wider!r}, which matches {name!r}?"
+        buffers = [name for name, _ in self.module.named_buffers()]
+        return unknown("tensor", pattern, [*trainable, *buffers][:_MOST_LISTED])
 
-def _running_statistics(module: nn.Module) -> set[Tensor]:
-    """Return the statistics of the normalisation layers that training updates."""
-    modes = {layer: layer.training for layer in module.modules()}
-    module.train()  # a module may keep some layers in evaluation mode all the same
-    statistics: set[Tensor] = set()
-    for layer, was_training in modes.items():
-        if layer.training and getattr(layer, "track_running_stats", False):
-            statistics.update(layer.buffers(recurse=False))
-        layer.training = was_training
-    return statistics
+    def _running_statistics(self) -> set[Tensor]:
+        """Return the statistics of the normalisation layers that training updates."""
+        modes = {layer: layer.training for layer in self.module.modules()}
+        self.set_training_mode()  # a module's own `train` may keep more layers in evaluation mode
+        statistics: set[Tensor] = set()
+        for layer, was_training in modes.items():
+            if layer.training and _tracks_statistics(layer):
+                statistics.update(layer.buffers(recurse=False))
+            layer.training = was_training
+        return statistics
+
+
+def _tracks_statistics(layer: nn.Module) -> bool:
+    return getattr(layer, "track_running_stats", False)
+
+
+def _frozen_in_evaluation(module: nn.Module, is_adapter: bool) -> set[nn.Module]:
+    """Return the layers that stay in evaluation mode during training.
+
+    Hugging Face loads a whole model in evaluation mode, and its dropout is still meant for training. So a
+    part counts only if the layer around it is in training mode, and is not peft's wrapper. A normalisation
+    layer with frozen parameters counts anywhere, since those were fitted to its statistics.
+    """
+    layers: set[nn.Module] = set()
+    for parent in module.modules():
+        stands_out = parent.training and not (is_adapter and parent is module)
+        for part in parent.children():
+            if part.training or any(parameter.requires_grad for parameter in part.parameters()):
+                continue
+            if stands_out or (_tracks_statistics(part) and list(part.parameters())):
+                layers.update(layer for layer in part.modules() if not layer.training)
+    return layers
