@@ -26,7 +26,7 @@ _COMPARED = 3  # records: two make a batch, and the third takes the place of eac
 _LARGEST_BATCH = 8  # of records that have no gradient alone
 _WATCHED_LAYERS = 8  # the last ones to run, which any earlier mixing reaches
 _ROUNDING = 1e-4  # a change that counts as none, relative to the size of the values
-_CLEAR_CHANGE = 0.05  # a change that counts as evidence, likewise
+_CLEAR_CHANGE = 0.02  # a change that counts as evidence, likewise
 
 
 def check_layers(network: nn.Module, remedy: str) -> None:
