@@ -49,7 +49,8 @@ def take_private_steps(
     """
     device = next(parameter.device for parameter in objective.parameters() if parameter.requires_grad)
     expected_batch = len(records) / steps_per_epoch(len(records), batch_size)
-    with seeded_generators(0, device):
+    # Under torch.compile, one record could bring about new kernels, which round differently for the others.
+    with seeded_generators(0, device), torch.compiler.set_stance("force_eager"):
         clipper = Clipper(objective, records, dp.noise.clip, expected_batch)
         parameters = clipper.parameters
 
