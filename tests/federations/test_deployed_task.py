@@ -426,3 +426,18 @@ def test_a_party_with_other_frozen_weights_does_not_start(init, command, monkeyp
     monkeypatch.setenv("BACKBONE", "2")
     with pytest.raises(simeon.SettingError, match="'backbone' is not the one"):
         Site(Path("fed/sites/east"))
+
+
+def test_a_reply_that_was_stored_under_one_app_is_not_sent_under_the_next(federate):
+    federate(LOCAL_NOISE)
+    request = Message(COORDINATOR, "east", 1, "train", {}, FIRST)
+
+    def reply():
+        (answer,) = Site(Path("fed/sites/east"))._party(request)
+        return answer.tensors["slope"].tolist()
+
+    first = reply()
+    assert reply() == first
+    edit("fed/app/experiment.toml", "epsilon = 4", "epsilon = 0.5")
+    pin_again()
+    assert reply() != first

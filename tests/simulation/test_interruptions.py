@@ -142,3 +142,16 @@ def test_a_time_limit_that_ends_with_its_block_raises_nothing_else_and_leaves_no
             timeouts += 1
         assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
     assert timeouts
+
+
+def test_sys_exit_at_one_record_costs_only_that_record_under_dp_sgd():
+    class Guarded(Steps):
+        def train(self, model, data, context):
+            def per_record(rows):
+                return sys.exit("diverged") if 0 in rows else np.ones((len(rows), 3))
+
+            (gradient,) = context.dp.gradients(per_record, records=50, batch_size=50, steps=1)
+            return model + gradient
+
+    run = simeon.simulate(Guarded(), [1, 1, 1], rounds=1, dp=Noise(epsilon=8.0))
+    np.testing.assert_allclose(run.model, 49 / 50 / 3**0.5, atol=0.07)

@@ -1,6 +1,7 @@
 """The commands of a real federation: the operator's, and a site's."""
 
 import logging
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -53,7 +54,7 @@ def init(
     from simeon.experiment.files import locate
 
     initialise(folder, locate(experiment), overrides or [], sites or [], address, listen)
-    output.print(plain(f"To run it all on this host: simeon up {folder}"))
+    output.print(plain(f"To run it all on this host: simeon up {shlex.quote(str(folder))}"))
     output.print(plain(f"To run it on many, see {folder / 'README.md'}"))
 
 
@@ -94,7 +95,9 @@ def _show_result(folder: Path, record: "Record") -> None:
     helper = _HELPER_WITH_WEIGHTS.get(record.header["experiment"]["privacy"]["mode"])
     if helper is not None:
         helpers_run = folder / "sites" / helper / "run"
-        output.print(plain(f"Weights and reasons stay with {helper}: simeon report {helpers_run}"))
+        output.print(
+            plain(f"Weights and reasons stay with {helper}: simeon report {shlex.quote(str(helpers_run))}")
+        )
 
 
 def serve(folder: Folder) -> None:

@@ -202,6 +202,9 @@ class App:
                     f"{self.folder / EXPERIMENT_FILE}: an app cannot set {key}, which names a party's files"
                 )
         table = anchored(self._table, self.folder)
+        model = table.get("model")
+        if isinstance(model, dict) and "factory" in model:  # under 0.1.0 frozen weights always travelled
+            table["model"] = {"send_frozen": True} | model
         data = table.get("data")
         if data_path is None and isinstance(data, dict) and data.get("name") in OWN_DATA:
             # The coordinator has no data. The encoding stands for it, in deciding whether a run may resume.

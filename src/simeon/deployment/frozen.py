@@ -12,7 +12,7 @@ import numpy as np
 from simeon.arrays.tensors import as_array
 from simeon.deployment.app import App
 from simeon.errors import SettingError
-from simeon.federation.task import Task
+from simeon.federation.task_runner import TaskRunner
 from simeon.storage import Format, write_text
 
 FROZEN_FILE = "frozen.json"
@@ -21,30 +21,30 @@ _SAMPLES = 4  # values of each tensor
 _TOLERANCE = 1e-4  # of a figure, relative to the tensor's largest
 
 
-def _figures(task: Task) -> dict[str, list[float]]:
-    """Return, for each frozen tensor, the mean size of its values and a few of them."""
+def _figures(runner: TaskRunner) -> dict[str, list[float]]:
+    """Return, for each frozen tensor that does not travel, the mean size of its values and a few of them."""
     figures = {}
-    for name, tensor in task.frozen().items():
+    for name, tensor in runner.task.frozen().items():
         values = as_array(name, tensor).reshape(-1)
-        if values.size and values.dtype.kind != "c":
+        if name not in runner.spec.shared and values.size and values.dtype.kind != "c":
             values = np.nan_to_num(values.astype(np.float32), nan=0, posinf=0, neginf=0)
             places = np.linspace(0, len(values) - 1, _SAMPLES).astype(int)
             figures[name] = [float(abs(values).mean(dtype=np.float64)), *values[places].tolist()]
     return figures
 
 
-def write_frozen(folder: Path, task: Task) -> None:
+def write_frozen(folder: Path, runner: TaskRunner) -> None:
     """Write the figures of the task's frozen tensors to an app's folder, if it has any."""
-    figures = _figures(task)
+    figures = _figures(runner)
     if figures:
         write_text(folder / FROZEN_FILE, json.dumps(FROZEN.stamp({"tensors": figures})))
 
 
-def check_frozen(app: App, task: Task) -> None:
-    """Raise a SettingError if the task, whose `initial` has been called, has other frozen weights."""
+def check_frozen(app: App, runner: TaskRunner) -> None:
+    """Raise a SettingError if the task has other frozen weights."""
     if FROZEN_FILE not in app.files:
         return
-    figures = _figures(task)
+    figures = _figures(runner)
     for name, expected in app.read_json(FROZEN_FILE, FROZEN)["tensors"].items():
         tolerance = _TOLERANCE * max(map(abs, expected))
         if name not in figures or not np.allclose(figures[name], expected, rtol=0, atol=tolerance):

@@ -89,7 +89,7 @@ def load_runner(app: App, experiment: Experiment) -> TaskRunner:
     else:
         task = load_task(experiment)
     runner = task_runner(experiment, task)
-    check_frozen(app, task)
+    check_frozen(app, runner)
     if experiment.test is not None and runner.spec.local:
         raise SettingError(
             "with local tensors each site has a model of its own, so the coordinator has none to test: "

@@ -87,7 +87,7 @@ class SiteRole:
         experiment = roster.experiment
         index = roster.names.index(config.name)
         runner = TaskRunner(site_task.task, experiment.seed, timeout=experiment.timeout)
-        check_frozen(app, runner.task)
+        check_frozen(app, runner)
         client_config = replace(
             experiment.client_config(index),
             run=app.fingerprint,

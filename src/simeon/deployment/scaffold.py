@@ -137,6 +137,7 @@ def _write_app(folder: Path, table: dict[str, Any], experiment: Experiment) -> N
         _copy_code(DRILL_TEMPLATE, folder / DRILL_FILE)
     if experiment.model.factory is not None:
         table["model"]["factory"] = _copy_script(experiment.model.factory, folder)
+        table["model"]["send_frozen"] = experiment.model.send_frozen  # an app that lacks it is of 0.1.0
     if experiment.task is not None:
         table["task"] = _copy_script(experiment.task, folder)
         _copy_imports(experiment.task, folder)

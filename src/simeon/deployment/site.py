@@ -12,7 +12,7 @@ from flwr.app import Message as FlowerMessage
 from flwr.common.constant import ErrorCode
 
 from simeon.deployment.app import AUTHORITY
-from simeon.deployment.home import KEY, pinned_app
+from simeon.deployment.home import KEY, SiteConfig, pinned_app
 from simeon.deployment.processes import Child, keep_local, started
 from simeon.deployment.roles import SiteRole, role_of
 from simeon.deployment.runtime import Runtime
@@ -45,7 +45,8 @@ class Site:
 
     def _start(self) -> None:
         self._role = role_of(self.home, self.app)
-        self._party = DurableParty(self._role, self.home / "state")
+        terms = f"{self.app.fingerprint} {SiteConfig.read(self.home).data}"
+        self._party = DurableParty(self._role, self.home / "state", terms)
 
     def _recover(self) -> None:
         """Load the task anew if it was interrupted.

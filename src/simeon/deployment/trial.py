@@ -29,7 +29,7 @@ def prepare_coordinator(federation: Path, start: str | None) -> None:
     roster = coordinator_roster(app, operator_folder, OperatorConfig.read(operator_folder))
     drill = load_drill(app, roster)
     runner = load_runner(app, roster.experiment)
-    write_frozen(app.folder, runner.task)
+    write_frozen(app.folder, runner)
     if drill is not None:
         drill.wrap(runner.task, 0)
     if start is not None:
@@ -55,7 +55,7 @@ def try_site(app_folder: Path, home: Path) -> None:
     experiment = site_task.roster.experiment
     index = site_task.roster.names.index(config.name)
     runner = TaskRunner(site_task.task, experiment.seed, timeout=experiment.timeout)
-    check_frozen(app, runner.task)
+    check_frozen(app, runner)
     client_config = replace(experiment.client_config(index), dropout=0.0)
     client = Client(runner, config.name, index, site_task.data_at(1), client_config)
     client.check()

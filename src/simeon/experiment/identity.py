@@ -78,6 +78,8 @@ def check_resumable(record: Record, identities: Mapping[str, Any], rounds: int, 
         return
     # A key that only one has is a later release's, and changed nothing; but these would have.
     stored = {"task": None, "start": None} | record.header["identity"]
+    if stored.get("model", {}).get("factory"):
+        stored["model"] = {"send_frozen": True} | stored["model"]
     any_rule = next(iter(identities.values()))
     current = identities.get(record.header["rule"], any_rule | {"rules": stored["rules"]})
     changes = _differences(stored, current)

@@ -54,6 +54,7 @@ class RuleRun:
             experiment.server,
             experiment.clients.per_round,
             experiment.seed,
+            frozen=frozenset(runner.task.frozen().keys() & runner.spec.shared.keys()),
             banned=frozenset(experiment.clients.banned),
         )
         goal = experiment.goal(runner.task)

@@ -37,12 +37,12 @@ class Goal:
     def resolved(cls, declared: "Goal | None", metrics: Collection[str]) -> "Goal | None":
         """Return the goal of a run whose rounds have these metrics.
 
-        Where sites keep their metrics to themselves, the one measured on public examples stands in.
+        The one that a real coordinator measured on its test data comes first, as it does in a simulation.
         """
         if declared is None:
             return cls._inferred(metrics)
         public = f"{PUBLIC} {declared.metric}"
-        if declared.metric not in metrics and public in metrics:
+        if public in metrics:
             return cls(public, declared.maximize)
         return declared
 

@@ -89,7 +89,10 @@ class LocalState:
 
 
 def _state_array(name: object, value: Any) -> Array:
-    problem = f"context.state holds arrays and numbers under names of text, and {name!r:.80} is neither"
+    problem = (
+        f"context.state holds arrays and numbers under names of text, and {name!r:.80} is neither. "
+        "Give each tensor of a dict, such as an optimiser's state, a name of its own"
+    )
     try:
         array = np.array(as_array(name, value))
     except ModelError:

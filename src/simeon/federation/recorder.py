@@ -5,9 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from simeon.arrays.layout import Layout
 from simeon.errors import FileError, SettingError
 from simeon.federation.coordinator import Coordinator
 from simeon.federation.record import Record, Round
@@ -43,7 +40,6 @@ class RoundRecorder:
         if self._checkpoint.exists():
             header, arrays = CHECKPOINT.load(self._checkpoint)
             try:
-                arrays = _without_frozen(arrays, coordinator.model)
                 coordinator.restore(header, arrays)
             except SettingError:
                 raise
@@ -113,21 +109,3 @@ class RoundRecorder:
         """Add to the record's header."""
         self.record.header |= facts
         self.record.write(self._log)
-
-
-def _without_frozen(arrays: dict[str, Array], model: Mapping[str, Array]) -> dict[str, Array]:
-    """Cut the frozen tensors' values out of every vector that is as long as the stored model.
-
-    Version 0.1.0 federated frozen tensors too, so its momentum and its rule's memory have room for them.
-    """
-    stored = unnest("model", arrays)
-    if stored.keys() <= model.keys():
-        return arrays
-    layout = Layout.of(stored)
-    names = layout.names[: layout.floats]
-    federated = np.concatenate([np.full(stored[str(name)].size, name in model) for name in names])
-    return {
-        key: array[federated] if array.shape == federated.shape and array.dtype.kind == "f" else array
-        for key, array in arrays.items()
-        if not key.startswith("model/")
-    } | nest("model", stored)

@@ -99,7 +99,8 @@ class Task(ABC):
     def frozen(self) -> Mapping[str, Any]:
         """Return the tensors that training uses and never changes, by name.
 
-        They do not travel. If they are given here, a real party that has other ones refuses to start.
+        A real party that has other ones refuses to start. Any that `initial` also returns travel instead,
+        and no noise or rounding moves them.
         """
         return {}
 

@@ -264,7 +264,8 @@ def _describe_noise(dp: Noise | None, colluders: int) -> str:
     whole = "all of any one site's data"
     protects = {
         "record": f"the content of any one training record {anyone}, against a blank in its place. "
-        "How many records a site has is not hidden",
+        "How many records a site has is not hidden, nor whether and how fast it finishes a round, which a "
+        "crafted model can make depend on one record",
         "local": f"{whole}, replaced by any other, {anyone}",
         "central": f"{whole}, added or removed, from the other sites and anyone who has the model. "
         "It gives no protection from the coordinator, which is trusted to add the noise",

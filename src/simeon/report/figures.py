@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import warnings
 from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
@@ -37,6 +38,7 @@ _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "svg.fonttype": "none",
     "svg.hashsalt": "simeon",
     "text.parse_math": False,  # a "$" in someone's name stays a "$"
 }
@@ -50,7 +52,9 @@ def new(width: float, height: float) -> Figure:
 def embedded(figure: Figure) -> str:
     """Return the figure as a data URI, so that the page stands alone."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 

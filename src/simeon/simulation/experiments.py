@@ -48,6 +48,22 @@ def prepare_folder(folder: Path, experiment: Experiment) -> None:
                 )
 
 
+def _as_begun(experiment: Experiment, folder: Path) -> Experiment:
+    """Return the experiment with `model.send_frozen` as the folder's run has it, unless the file sets it.
+
+    Under 0.1.0 frozen weights always travelled, so such a run's checkpoint has the only true ones.
+    """
+    if experiment.model.factory is None or "send_frozen" in experiment.model.model_fields_set:
+        return experiment
+    for path in folder.glob(f"*/{RECORD_FILE}"):
+        model = Record.read(path).header.get("experiment", {}).get("model", {})
+        if model.get("send_frozen", True):
+            return experiment.model_copy(
+                update={"model": experiment.model.model_copy(update={"send_frozen": True})}
+            )
+    return experiment
+
+
 def run_simulation(
     experiment: Experiment,
     folder: Path,
@@ -56,9 +72,10 @@ def run_simulation(
 ) -> list[Record]:
     """Simulate the experiment under each of its rules, going on from what the folder holds of it."""
     experiment = with_attack(experiment)
+    prepare_folder(folder, experiment)
+    experiment = _as_begun(experiment, folder)
     forget_loaded()
     whole_identity = identity(experiment) | fingerprint(experiment)
-    prepare_folder(folder, experiment)
     return run_experiment(
         experiment, whole_identity, folder, lambda rule: simulation_of(experiment, rule), on_round, announce
     )

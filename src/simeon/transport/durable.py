@@ -29,7 +29,9 @@ class DurableParty:
     same again, as after the coordinator's restart, the party sends the same replies and changes nothing.
     """
 
-    def __init__(self, party: Party, folder: Path) -> None:
+    def __init__(self, party: Party, folder: Path, terms: str = "") -> None:
+        """`terms` names all else that the replies depend on. Those made under others are never sent again."""
+        self._terms = terms
         self._party = party
         self._folder = folder
         self._index = folder / "index.safetensors"
@@ -37,7 +39,7 @@ class DurableParty:
     def __call__(self, message: Message) -> Sequence[Message]:
         """Take one step, and return the replies. Raises a FileError if the stored state is damaged."""
         header, arrays = self._load()
-        request_digest = digest(message.head, message.tensors).hex()
+        request_digest = digest(self._terms, message.head, message.tensors).hex()
         if header.get("asked") == request_digest:
             heads: list[Head] = header["answers"]
             return [Message(*head, unnest(str(index), arrays)) for index, head in enumerate(heads)]

@@ -21,7 +21,7 @@ from simeon.privacy.dp.batches import leaves
 from simeon.privacy.dp.datasets import Records
 from simeon.privacy.dp.gradients import RecordGradients
 from simeon.privacy.dp.objective import Objective
-from simeon.privacy.dp.records import NORM_MARGIN, log_skipped_record
+from simeon.privacy.dp.records import NORM_MARGIN, RECORD_ERRORS, log_skipped_record
 
 _GRADIENT_VALUES = 1 << 21  # held at once, where each record's gradient is formed
 _MOST_ROWS = 4096  # in a group
@@ -105,7 +105,7 @@ class Clipper:
     def _add_alone(self, row: int, totals: list[Tensor]) -> None:
         try:
             gradients = self._gradients.of_record(row)
-        except Exception as error:
+        except RECORD_ERRORS as error:
             log_skipped_record(error)
             return
         only_place = torch.zeros(1, dtype=torch.long)
@@ -127,14 +127,14 @@ class Clipper:
             if error is not None:
                 log_skipped_record(error)
 
-    def _try_group(self, group: list[Tensor], places: Tensor, totals: list[Tensor]) -> Exception | None:
+    def _try_group(self, group: list[Tensor], places: Tensor, totals: list[Tensor]) -> BaseException | None:
         """Add the records at those places of a full group, or add nothing and return the error."""
         try:
             if self.method == "ghost":
                 layers = self._gradients.of_layers(*group)
             else:
                 gradients = self._gradients.of_stack(group, self._copies)
-        except Exception as error:
+        except RECORD_ERRORS as error:
             return error
         if self.method == "ghost":
             self._add_ghost(layers, places, totals)
@@ -188,7 +188,7 @@ class Clipper:
 def _works(attempt: Callable[[], object]) -> bool:
     try:
         attempt()
-    except Exception:
+    except RECORD_ERRORS:
         return False
     return True
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from simeon.errors import SettingError
 from simeon.privacy.dp.batches import leaves, map_leaves, shapes_of, to_device
-from simeon.privacy.dp.records import log_skipped_record
+from simeon.privacy.dp.records import RECORD_ERRORS, log_skipped_record
 
 _SHAPE_PROBES = 8  # the first records of a data set, which must agree on their shapes
 
@@ -86,7 +86,7 @@ class DatasetRecords(Records):
                 if shapes_of(record) != expected:
                     raise ValueError(f"it holds {shapes_of(record)}, and the others {expected}")
                 records.append(leaves(record))
-            except Exception as error:
+            except RECORD_ERRORS as error:
                 log_skipped_record(error)
         return [torch.cat(column) for column in zip(*records, strict=True)]
 
@@ -94,7 +94,7 @@ class DatasetRecords(Records):
         """No one record may decide the shapes, since they decide how all the others are computed."""
         by_shapes = {}
         for row in range(min(len(self), _SHAPE_PROBES)):
-            with suppress(Exception):
+            with suppress(*RECORD_ERRORS):
                 record = self.batch([row])
                 by_shapes[shapes_of(record)] = record
         if len(by_shapes) > 1:

@@ -14,6 +14,7 @@ from torch.func import functional_call, grad, vmap
 from simeon.privacy.dp.batches import with_leaves
 from simeon.privacy.dp.datasets import Records
 from simeon.privacy.dp.objective import Objective
+from simeon.privacy.dp.records import RECORD_ERRORS
 from simeon.privacy.dp.snapshot import Snapshot
 
 
@@ -39,7 +40,7 @@ class RecordGradients:
         """Return one record's gradient. Raises what the data, the network or the loss raises."""
         try:
             return self.of_batch([row])
-        except Exception:  # a network that calls squeeze() loses the dimension of a batch of one
+        except RECORD_ERRORS:  # a network that calls squeeze() loses the dimension of a batch of one
             return self.of_batch([row, row])
 
     def of_batch(self, rows: Sequence[int]) -> list[Tensor]:

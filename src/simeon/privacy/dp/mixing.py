@@ -19,6 +19,7 @@ from simeon.privacy.dp.batches import leaves, shapes_of
 from simeon.privacy.dp.datasets import Records
 from simeon.privacy.dp.gradients import RecordGradients
 from simeon.privacy.dp.objective import Objective
+from simeon.privacy.dp.records import RECORD_ERRORS
 from simeon.privacy.dp.snapshot import seed_generators, seeded_generators
 
 _MOST_TRIED = 64  # records, from the first on, in search of some that have a gradient
@@ -58,7 +59,7 @@ def check_objective(objective: Objective, records: Records) -> None:
             return
         try:
             is_mixing = _mixes(_Probe(objective, records, cleanup), rows)
-        except Exception:  # as of records that the collate function cannot join, and DP-SGD never has to
+        except RECORD_ERRORS:  # as of records that the collate function cannot join, and DP-SGD never has to
             return
     if is_mixing:
         raise SettingError(
@@ -74,13 +75,13 @@ def _rows_with_gradients(gradients: RecordGradients, records: Records) -> list[i
     Raises a SettingError if no record can be run alone, or if records have a gradient only together.
     """
     by_shapes: dict[str, list[int]] = defaultdict(list)
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
     tried = range(min(len(records), _MOST_TRIED))
     for row in tried:
         try:
             has_gradient = _is_usable(gradients.of_record(row))
             shapes = shapes_of(records.batch([row]))
-        except Exception as error:
+        except RECORD_ERRORS as error:
             errors.append(error.with_traceback(None) if errors else error)
             continue
         if has_gradient:
@@ -105,7 +106,7 @@ def _rows_with_gradients(gradients: RecordGradients, records: Records) -> list[i
 
 def _have_gradient_together(gradients: RecordGradients, rows: Sequence[int]) -> bool:
     for start in range(0, len(rows), _LARGEST_BATCH):
-        with suppress(Exception):
+        with suppress(*RECORD_ERRORS):
             if _is_usable(gradients.of_batch(rows[start : start + _LARGEST_BATCH])):
                 return True
     return False

@@ -18,6 +18,8 @@ from simeon.types import Array, Model
 AddClipped = Callable[[Array, list[Array], np.random.Generator], None]
 """Adds the clipped gradients of some rows to the totals, in place. The generator is a secret one."""
 
+RECORD_ERRORS = Exception, SystemExit
+"""What the user's code may raise at one record, and must not end the round, as that would tell of it."""
 NORM_MARGIN = 1 + 1e-5  # on a gradient's norm, for the rounding of the sum
 _log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ def steps_per_epoch(records: int, batch_size: int) -> int:
     return math.ceil(records / batch_size)
 
 
-def log_skipped_record(error: Exception) -> None:
+def log_skipped_record(error: BaseException) -> None:
     """Tell the site's own log, and nobody else, that a record's gradient could not be computed."""
     _log.warning("a record counts for nothing in this step, as it raised %r", error)
 
@@ -86,7 +88,7 @@ class RecordPrivacy:
                 for row in rows:
                     try:
                         _add_clipped(Tensors.of(per_record(np.array([row]))), by_name, self.noise.clip)
-                    except Exception as error:  # it would tell of this record
+                    except RECORD_ERRORS as error:  # it would tell of this record
                         log_skipped_record(error)
 
         for means in self.noisy_means(add_clipped, shapes, records, batch_size, steps):

@@ -21,7 +21,8 @@ class FederatedNetwork:
     Attributes:
         sample: The data that the network is tried on.
         first: The first value of every tensor, in the state dict's order.
-        frozen: The names of the tensors that keep their first values, and never travel.
+        frozen: The names of the tensors that training leaves alone.
+        sends_frozen: Whether those travel too, so that sites need not make the same ones.
         private_copy: For DP-SGD, a copy that evaluation never touches, as a network may keep what it sees.
     """
 
@@ -29,6 +30,7 @@ class FederatedNetwork:
     sample: Dataset
     first: dict[str, Array]
     frozen: frozenset[str]
+    sends_frozen: bool
     private_copy: nn.Module | None
 
     @classmethod
@@ -44,11 +46,15 @@ class FederatedNetwork:
         first = weights_of(network)
         runner = NetworkRunner.fastest(network, sample, precision)
         frozen = frozen_tensors(network, sample.shape, buffers=blurred)
-        return cls(runner, sample, first, frozen, copy.deepcopy(network) if dp_sgd else None)
+        return cls(
+            runner, sample, first, frozen, settings.send_frozen, copy.deepcopy(network) if dp_sgd else None
+        )
 
     def federated(self, weights: NamedArrays) -> dict[str, Array]:
         """Return those of the network's tensors that travel."""
-        return {name: array for name, array in weights.items() if name not in self.frozen}
+        return {
+            name: array for name, array in weights.items() if self.sends_frozen or name not in self.frozen
+        }
 
     def whole(self, model: NamedArrays) -> dict[str, Array]:
         """Return all the network's tensors, from those that travel."""

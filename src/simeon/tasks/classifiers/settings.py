@@ -60,6 +60,7 @@ class Network(Settings):
     hidden: list[Annotated[int, Field(gt=0, le=65_536)]] = Field([32], max_length=64)
     factory: str | None = None
     norm: Literal["batch", "group"] = "batch"
+    send_frozen: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -44,7 +44,7 @@ class Classifier(BatchedTask, LabelledTask, TunableTask):
         return self.network.whole(model)
 
     def frozen(self) -> dict[str, Array]:
-        """Return the network's tensors that do not travel."""
+        """Return the network's tensors that training leaves alone."""
         return {name: self.network.first[name] for name in sorted(self.network.frozen)}
 
     def size(self, data: SiteData) -> int:
