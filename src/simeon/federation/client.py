@@ -138,8 +138,8 @@ class Client:
         return LocalState(store, self.runner.spec, self.config.purpose, self.config.privacy.exposed)
 
     def _context(self, round: int) -> Context:
-        entropy = [self.config.seed, round, self.index]
-        seed = int(np.random.SeedSequence([*entropy, 1]).generate_state(1)[0])
+        entropy = np.random.SeedSequence([self.config.seed, round, self.index])
+        seed = int(entropy.generate_state(1)[0])
         return Context(self.name, round, self.config.rounds, seed, np.random.default_rng(entropy))
 
     def _prepare(self, store: Store, round: int) -> _Job | None:
@@ -173,7 +173,7 @@ class Client:
         if job.guard is not None:
             update = job.guard.privatise(update)
         counters = [trained[name].copy() for name in layout.names[layout.floats :]]
-        return Contribution(update, counters, examples)
+        return Contribution(update, counters, examples, layout=layout)
 
     def _fail(self, job: _Job, error: Exception) -> Outcome:
         """Give up the round, after the task's error.

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from simeon.arrays.entries import is_copy, is_trainable
 from simeon.arrays.layout import Layout
 from simeon.arrays.tensors import Tensors, as_array, is_boxed, is_float, label
@@ -17,11 +19,17 @@ def _name(key: Hashable) -> str:
     return _LONE_NAME if key is None else str(key)
 
 
+def _is_plain(value: object) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "fiub" and value.dtype.isnative
+
+
 def named_arrays(model: Model) -> dict[str, Array]:
     """Return any form of model as NumPy arrays by name, which may share its memory.
 
     Raises a ModelError if an entry is no array.
     """
+    if type(model) is dict and all(map(_is_plain, model.values())):  # the usual case, at a tenth of the cost
+        return {_name(key): array for key, array in model.items()}
     tensors = Tensors.of(model)
     arrays = {}
     for key, array in zip(tensors.names, tensors.arrays, strict=True):

@@ -36,7 +36,9 @@ class Clear(AggregationProtocol):
             tensors: NamedArrays
             if not privacy.compressed:
                 counters = contribution.counters if privacy.exposed else ()
-                tensors = apply_update(message.tensors, contribution.update, counters)
+                tensors = apply_update(
+                    message.tensors, contribution.update, counters, layout=contribution.layout
+                )
             else:
                 compressor = Compressor(Layout.of(message.tensors).dimension, privacy.bits, message.round)
                 tensors = compressor.compress(contribution.update)

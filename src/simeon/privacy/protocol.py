@@ -42,6 +42,8 @@ class Contribution:
     examples: int = 0
     """How many records the site trained on."""
     honest: bool = True
+    layout: Layout | None = None
+    """That of the model, if the client has it, so that the mode need not read every value again."""
     """False for a simulated attacker, which keeps to no bound that it can escape."""
 
 

@@ -70,13 +70,13 @@ def round_to_grid(values: Array, norm: float) -> Array:
 
 
 @np.errstate(all="ignore")  # an update that is not finite stays so
-def blur(update: Array, model: NamedArrays) -> Array:
+def blur(update: Array, model: NamedArrays, layout: Layout | None = None) -> Array:
     """Return the update with each changed value moved at random within the rounding of the model's dtype.
 
     In half precision, or with tiny steps, an update takes only a few multiples of that rounding. A sum
     of such updates under unequal weights is a lattice, from which each can be read back.
     """
-    layout = Layout.of(model)
+    layout = layout or Layout.of(model)
     result = np.empty_like(update)
     tensors = zip(layout.names, layout.split(update), layout.split(result), strict=False)
     # Every value, since the model can be made so that a tensor has both large changes and coarse ones.

@@ -99,7 +99,7 @@ def train_and_blur(train: Train, store: Store, request: Message) -> Contribution
     contribution = train(store, request)
     if contribution is None:
         return None
-    return replace(contribution, update=blur(contribution.update, request.tensors))
+    return replace(contribution, update=blur(contribution.update, request.tensors, contribution.layout))
 
 
 def save_view(
