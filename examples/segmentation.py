@@ -48,5 +48,5 @@ if __name__ == "__main__":
     names = "north", "south", "east", "centre", "west"
     sites = {name: load(number) for number, name in enumerate(names)}
     fault = simeon.attacks.SignFlip(scale=5)  # it sends its update reversed, and five times as long
-    run = simeon.simulate(task, sites, rounds=10, mode="committee", attack=fault, attackers=["west"])
+    run = simeon.simulate(task, sites, rounds=20, mode="committee", attack=fault, attackers=["west"])
     print(run.site_metrics, run.rounds[-1].reasons)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import segmentation
 
@@ -13,13 +14,13 @@ import simeon
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def compare(task, rounds, metric):
+def compare(task, rounds, metric, seed=7):
     """Return the metric at first, without the faulty site, under the committee, and under the mean."""
     honest = {f"site {number}": task.load(str(number)) for number in range(70, 74)}
     sites = honest | {"faulty": task.load("74")}
-    settings = {"rounds": rounds, "seed": 7, "evaluate_every": rounds}
+    settings = {"rounds": rounds, "seed": seed, "evaluate_every": rounds}
     fault = {"attack": simeon.attacks.SignFlip(scale=5), "attackers": ["faulty"]}
-    first = task.evaluate(task.initial(7), honest["site 70"])[metric]
+    first = task.evaluate(task.initial(seed), honest["site 70"])[metric]
     without = simeon.simulate(task, honest, rule="mean", **settings)
     run = simeon.simulate(task, sites, mode="committee", **fault, **settings)
     plain = simeon.simulate(task, sites, rule="mean", **fault, **settings)
@@ -28,8 +29,11 @@ def compare(task, rounds, metric):
     return first, without.metrics[metric], run.metrics[metric], plain.metrics[metric]
 
 
+@pytest.mark.long
 def test_segmentation_comes_close_to_its_run_without_the_faulty_site():
-    first, without, committee, mean = compare(segmentation.task, 10, "dice")
+    # One seed's Dice varies by more than the margin below, whoever takes part.
+    runs = [compare(segmentation.task, 20, "dice", seed) for seed in (7, 8, 9)]
+    first, without, committee, mean = np.mean(runs, axis=0)
     assert first < 0.3
     assert without > 0.7
     assert committee > without - 0.02
