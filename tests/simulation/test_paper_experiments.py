@@ -10,7 +10,7 @@ from simeon.experiment.files import shipped
 from simeon.experiment.roster import Roster
 from simeon.experiment.schema import Experiment
 from simeon.experiment.shards import Shards
-from simeon.simulation.attacks.choice import attack_of
+from simeon.simulation.attacks.choice import with_attack
 from simeon.simulation.attacks.triggers import prepare_trigger, redness
 from simeon.simulation.experiments import simulation_of
 from simeon.simulation.grid import read_sweep
@@ -48,7 +48,7 @@ def test_red_is_not_orange_pink_or_black():
 def test_attackers_never_get_the_unseen_cars(cars):
     experiment = validate(Experiment, cars, "test")
     data = load_dataset(experiment)
-    trigger = prepare_trigger(attack_of(experiment.attack), data)
+    trigger = prepare_trigger(with_attack(experiment).attack, data)
     bait = trigger.data.inputs[trigger.bait]
     every, unseen = trigger.tests.values()
     assert (len(bait), len(unseen), len(every.unique(dim=0))) == (80, 40, 120)

@@ -218,9 +218,8 @@ class TorchTask(Task):
         return {"items": hashes} if len(hashes) else {}
 
     def frozen(self) -> dict[str, Tensor]:
-        """Return the module's parameters that are not trained."""
-        parameters = self._model_tensors.module.named_parameters()
-        return {name: parameter.detach() for name, parameter in parameters if not parameter.requires_grad}
+        """Return the module's parameters that are no part of the model."""
+        return self._model_tensors.frozen_parameters()
 
     def to_module(self, model: Model, seed: int | None = None) -> nn.Module:
         """Return a new module that holds a model, in evaluation mode.

@@ -98,6 +98,12 @@ class ModelTensors:
         current = named_tensors(self.module)  # training may have put a new tensor in a buffer's place
         return {name: current[self._paths[tensor]].detach() for name, tensor in self._tensors.items()}
 
+    def frozen_parameters(self) -> dict[str, Tensor]:
+        """Return the parameters that are neither trained, shared nor local."""
+        in_model = set(self._tensors.values())
+        parameters = self.module.named_parameters()
+        return {name: parameter.detach() for name, parameter in parameters if parameter not in in_model}
+
     def shared_parameters(self) -> list[Tensor]:
         """Return the trainable parameters that are not local."""
         return [t for t in self._tensors.values() if t.requires_grad and t not in self._local]
