@@ -106,6 +106,7 @@ def assert_as_simulated(command):
         assert_allclose(real[name], array, atol=1e-5)
 
 
+@long
 def test_one_command_trains_on_loopback_and_stops_what_it_started(command, launch):
     Path("mine.toml").write_text('privacy.mode = "clear"\nclients.count = 3\nrounds = 1')
     assert command("init", "fed", "mine.toml", "--address", f"127.0.0.1:{free_port()}").code == 0
