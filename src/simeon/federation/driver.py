@@ -136,11 +136,11 @@ class RoundDriver:
         self.record = recorder.record
         self._trained = self.record.has_trained
         for entry in self.record.rounds:
-            self._is_best(entry)
+            self._track_best(entry)
         if self._best_round == self.coordinator.round:
             self.best_model = self.coordinator.model
-        elif unnest(_BEST, extra):
-            self.best_model = unnest(_BEST, extra)
+        else:
+            self.best_model = unnest(_BEST, extra) or None
         self.host.restore({key: array for key, array in extra.items() if not key.startswith(f"{_BEST}/")})
 
     def run(self, on_round: OnRound | None = None) -> Record:
@@ -189,7 +189,7 @@ class RoundDriver:
             entry = replace(
                 entry, note=joined(entry.note, f"no finite value was measured of {undefined!r:.200}")
             )
-        is_best = self._is_best(entry)
+        is_best = self._track_best(entry)
         if not self._evaluated and (entry.metrics or not evaluation.failures):
             self._check_goal(evaluation, bool(entry.attackers))
         if is_best:
@@ -217,8 +217,8 @@ class RoundDriver:
             )
         self._evaluated = True
 
-    def _is_best(self, entry: Round) -> bool:
-        """Return whether the entry beats all before it, and count it against the patience if not."""
+    def _track_best(self, entry: Round) -> bool:
+        """Note the entry as the best so far or count it against the patience, and return whether it is."""
         if not entry.metrics:
             return False
         self._goal = self._goal or Goal.resolved(self.record.declared_goal, entry.metrics)
@@ -260,4 +260,4 @@ class RoundDriver:
         if scores:
             self.record.header["sites"] = scores
         if self._recorder is not None:
-            self._recorder.annotate()
+            self._recorder.rewrite_record()

@@ -105,7 +105,6 @@ class RoundRecorder:
             path.rename(aside / path.name)
         return aside
 
-    def annotate(self, **facts: Any) -> None:
-        """Add to the record's header."""
-        self.record.header |= facts
+    def rewrite_record(self) -> None:
+        """Write the whole record again, as is needed once its header has changed."""
         self.record.write(self._log)
